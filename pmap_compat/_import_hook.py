@@ -1,0 +1,80 @@
+"""Run a callback just after the program's own first import of a module.
+
+Importing jax ourselves would freeze settings, such as `JAX_ENABLE_X64`, that the program has yet
+to make.
+"""
+
+from __future__ import annotations
+
+import importlib.abc
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def after_import(name: str, callback: Callable[[], None]) -> Callable[[], None]:
+    """Call `callback` once `name` is imported (now, if it is); return a way to cancel that.
+
+    Callbacks for one module run in the order in which they were registered.
+    """
+    if name in sys.modules:
+        callback()
+        return lambda: None
+    finder = _Finder(name, callback)
+    sys.meta_path.insert(0, finder)
+    return finder.withdraw
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+        self._name = name
+        self._callback = callback
+        self._thread = threading.local()
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname != self._name or getattr(self._thread, "searching", False):
+            return None
+        self._thread.searching = True
+        try:
+            spec = importlib.util.find_spec(fullname)
+        finally:
+            self._thread.searching = False
+        if spec is not None and spec.loader is not None:
+            # The hook stays until the module executes: this call may be only a probe.
+            spec.loader = _Loader(spec, self._fire)
+        return spec
+
+    def withdraw(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def _fire(self) -> None:
+        if self in sys.meta_path:
+            self.withdraw()
+            self._callback()
+
+
+class _Loader(importlib.abc.Loader):
+    """Stands in for a module's loader until the module executes."""
+
+    def __init__(self, spec: ModuleSpec, executed: Callable[[], None]) -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+        self._executed = executed
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        self._executed()
