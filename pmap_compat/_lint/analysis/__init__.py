@@ -1,0 +1,1 @@
+"""What the names and values in one syntax tree stand for."""

@@ -1,0 +1,1 @@
+"""Turning the fixes that rules ask for into edits of the text."""

@@ -1,0 +1,47 @@
+"""Writing to the terminal: users' text stays text, and a long scan shows that it is alive."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import TextIO, TypeVar
+
+Item = TypeVar("Item")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, line ends among them, as Python escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def write_line(line: str, stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    stream.write(printable(line).encode(encoding, "backslashreplace").decode(encoding) + "\n")
+
+
+def write_error(message: str) -> None:
+    write_line(f"pmap-compat: error: {message}", sys.stderr)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def with_progress(items: Sequence[Item], noun: str) -> Iterator[Item]:
+    """Silent at first. Then one line that is redrawn on a terminal, or a few lines in a log."""
+    interactive, shown = sys.stderr.isatty(), ""
+    due = time.monotonic() + (1 if interactive else 3)
+    try:
+        for done, item in enumerate(items):
+            if time.monotonic() >= due:
+                shown = f"checked {done:,} of {counted(len(items), noun)}"
+                print(shown, end="\r" if interactive else "\n", file=sys.stderr, flush=True)
+                due = time.monotonic() + (0.2 if interactive else 10)
+            yield item
+    finally:
+        if interactive and shown:
+            print(" " * len(shown), end="\r", file=sys.stderr, flush=True)
