@@ -1,0 +1,48 @@
+"""Reading large files and replacing files whole."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+_WORTH_MAPPING = 4 * 2**20  # a mapping holds a file descriptor, and small files come in numbers
+
+
+def map_file(path: Path) -> memoryview:
+    with path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size < _WORTH_MAPPING:
+            return memoryview(file.read())
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Give a file that takes the place of `path` only if the block completes."""
+    path = Path(os.path.realpath(path))
+    temporary = path.with_name(f".pmap-compat-{os.urandom(6).hex()}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            temporary.chmod(path.stat().st_mode)
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def short_path(file: str, base: str) -> str:
+    """`file` relative to `base` if it lies below it, so that it reads the same on any machine."""
+    with contextlib.suppress(ValueError):
+        return Path(file).relative_to(base).as_posix()
+    return file.rpartition(f"site-packages{os.sep}")[2]
+
+
+def printable(text: str) -> str:
+    """Escape what would break a line of a report or steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

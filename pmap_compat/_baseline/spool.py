@@ -1,0 +1,102 @@
+"""A scratch folder through which the processes of a run hand their findings to its launcher.
+
+Everything is written at once, unbuffered: workers are often killed, or leave without running
+`atexit`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+Key = tuple[Any, ...]
+
+
+class Spool:
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder)
+        # Failure is signalled by removing a file, which works even on a full disk.
+        self._token = self.folder / "intact"
+
+    @classmethod
+    @contextlib.contextmanager
+    def temporary(cls) -> Iterator[Spool]:
+        import tempfile  # only launchers need it
+
+        with tempfile.TemporaryDirectory(prefix="pmap-compat-", ignore_cleanup_errors=True) as path:
+            spool = cls(os.path.abspath(path))
+            spool._token.touch()
+            yield spool
+
+    @property
+    def intact(self) -> bool:
+        return self._token.exists()
+
+    @contextlib.contextmanager
+    def guard(self, task: str) -> Iterator[None]:
+        """Keep a failure of ours from the program, but let the launcher know of it."""
+        try:
+            yield
+        except Exception as error:
+            with contextlib.suppress(FileNotFoundError):
+                self._token.unlink()
+                cause = f"{type(error).__name__}: {error}"
+                print(f"pmap-compat: could not {task}: {cause}", file=sys.stderr)
+
+    def new_file(self, suffix: str) -> Path:
+        return self.folder / f"{os.getpid()}-{os.urandom(6).hex()}{suffix}"
+
+    def totals(self) -> dict[Key, tuple[int, int]]:
+        """The count and amount of each key, over every `Tally` of the run."""
+        totals: dict[Key, tuple[int, int]] = {}
+        for file in self.folder.glob("*.tally"):
+            rows = read_lines(file)
+            add_totals(totals, ((tuple(key), (count, amount)) for count, amount, key in rows))
+        return totals
+
+
+class Tally:
+    """Counters kept in a file and updated in place, so that its size does not grow with a run."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+        self._start()
+
+    def _start(self) -> None:
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._path = self._spool.new_file(".tally")
+        self._size = 0
+        self._rows: dict[Key, tuple[int, int, int]] = {}  # offset, count, amount
+
+    def add(self, key: Key, amount: int = 0) -> None:
+        if self._pid != os.getpid():  # a forked child counts for itself
+            self._start()
+        with self._lock:
+            offset, count, total = self._rows.get(key, (self._size, 0, 0))
+            count, total = count + 1, total + amount
+            line = f"[{count:20},{total:24},{json.dumps(key)}]\n".encode()
+            with self._path.open("r+b" if self._size else "xb") as file:
+                file.seek(offset)
+                file.write(line)
+            self._rows[key] = offset, count, total
+            self._size = max(self._size, offset + len(line))
+
+
+def add_totals(
+    totals: dict[Key, tuple[int, int]], more: Iterable[tuple[Key, tuple[int, int]]]
+) -> None:
+    for key, (count, amount) in more:
+        before = totals.get(key, (0, 0))
+        totals[key] = before[0] + count, before[1] + amount
+
+
+def read_lines(file: Path) -> list[Any]:
+    """The JSON lines of a file, without a last one that a killed process left unfinished."""
+    return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]]

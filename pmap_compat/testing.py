@@ -1,0 +1,120 @@
+"""Assertions for tests of programs that use pmap, or that are moving off it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pmap_compat._baseline.capture import capture, describe, pack, to_host, walk
+from pmap_compat._baseline.model import Node, Tolerance
+from pmap_compat._baseline.render import difference_lines
+from pmap_compat._baseline.values import Difference, differences
+
+__all__ = ["assert_replicated", "assert_runs_agree", "assert_trees_agree"]
+
+
+def assert_replicated(tree: Any, *, axis: int = 0, rtol: float = 0.0, atol: float = 0.0) -> None:
+    """Assert that every leaf of `tree` has the same value in each row along `axis`.
+
+    By default the rows must be equal; NaN equals NaN. With several processes, each checks the
+    rows that it holds.
+    """
+    __tracebackhide__ = True
+    tolerance = _tolerance(rtol, atol)
+    found: list[Difference] = []
+    leaves = [(path, leaf) for path, leaf, is_leaf in walk(tree, "tree") if is_leaf]
+    if not leaves:
+        raise AssertionError("the tree has no leaves, so nothing was checked")
+    for path, leaf in leaves:
+        if (numbers := to_host(leaf)) is None:
+            raise TypeError(f"{path} is a {type(leaf).__name__}, not an array; leave it out")
+        dtype, values = numbers
+        rank = np.ndim(leaf)  # `values` has one more axis for the words of a key
+        if not -rank <= axis < rank:
+            found.append(Difference(path, "shape", f"shape {np.shape(leaf)} has no axis {axis}"))
+        elif getattr(leaf, "is_fully_addressable", True):
+            found += _unequal_row(path, dtype, np.moveaxis(values, axis % rank, 0), tolerance)
+        else:  # `values` is a stack of the local shards
+            rows = np.concatenate(np.moveaxis(values, axis % rank + 1, 1))
+            found += _unequal_row(path, dtype, rows, tolerance)
+    _fail_on(found, f"the tree is not replicated along axis {axis}")
+
+
+def assert_trees_agree(
+    expected: Any, actual: Any, *, rtol: float = Tolerance.rtol, atol: float | None = None
+) -> None:
+    """Assert that two pytrees agree in structure, shape, dtype and values, wherever they live.
+
+    The rule and the default tolerances are those of `pmap-compat compare`, applied to every
+    element.
+    """
+    __tracebackhide__ = True
+    _check(_snapshot(expected), _snapshot(actual), _tolerance(rtol, atol), "the trees differ")
+
+
+def assert_runs_agree(
+    expected: Callable[[], Any],
+    actual: Callable[[], Any],
+    *,
+    rtol: float = Tolerance.rtol,
+    atol: float | None = None,
+) -> None:
+    """Call two functions of no arguments, and assert that what they return agrees.
+
+    The first result is read before the second function runs, which may donate or change it.
+    """
+    __tracebackhide__ = True
+    tolerance = _tolerance(rtol, atol)
+    for name, run in (("expected", expected), ("actual", actual)):
+        if not callable(run):
+            raise TypeError(
+                f"{name} is a {type(run).__name__}, not a function; to compare results that you "
+                "already have, use assert_trees_agree"
+            )
+    _check(_snapshot(expected()), _snapshot(actual()), tolerance, "the runs differ")
+
+
+def _tolerance(rtol: float, atol: float | None) -> Tolerance:
+    for name, value in (("rtol", rtol), ("atol", atol)):
+        if value is not None and not 0 <= value < np.inf:
+            raise ValueError(f"{name} must be a finite number from 0 up, got {value!r}")
+    return Tolerance(rtol, atol)
+
+
+def _snapshot(tree: Any) -> tuple[Node, ...]:
+    nodes = capture(tree, "result")
+    for node, (_, leaf, is_leaf) in zip(nodes, walk(tree, "")):
+        if is_leaf and node.array is None and describe(leaf) is None:
+            raise TypeError(
+                f"{node.path} is a {type(leaf).__name__}, whose contents cannot be compared; "
+                "register it as a pytree or leave it out"
+            )
+    return nodes
+
+
+def _unequal_row(path: str, dtype: str, rows: np.ndarray, tolerance: Tolerance) -> list[Difference]:
+    nodes = ([Node(path, dtype, pack(row, None))] for row in rows)
+    first = next(nodes, [])
+    for number, row in enumerate(nodes, 1):
+        for difference in differences(first, row, tolerance):
+            detail = f"row {number} differs from row 0: {difference.detail}"
+            return [dataclasses.replace(difference, detail=detail)]
+    return []
+
+
+def _check(
+    expected: Sequence[Node], actual: Sequence[Node], tolerance: Tolerance, headline: str
+) -> None:
+    __tracebackhide__ = True
+    _fail_on(list(differences(expected, actual, tolerance)), headline)
+    if all(node.array is None for node in expected):
+        raise AssertionError("the results hold no arrays, so nothing was compared")
+
+
+def _fail_on(found: Sequence[Difference], headline: str) -> None:
+    __tracebackhide__ = True
+    if found:
+        raise AssertionError("\n  ".join([f"{headline}:", *difference_lines(found)]))
