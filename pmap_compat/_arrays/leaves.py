@@ -1,0 +1,95 @@
+"""What every helper needs to know about a leaf: its type, its raw data, its name in a message."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from pmap_compat._errors import describe
+from pmap_compat._jax import tracing
+
+abstractify: Callable[[Any], Any] = jax.api_util.shaped_abstractify
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_key(value: Any) -> bool:
+    dtype = getattr(value, "dtype", None)
+    return not isinstance(dtype, np.dtype | None) and jax.dtypes.issubdtype(
+        dtype, jax.dtypes.prng_key
+    )
+
+
+def on_raw_data(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function`, which leaves trailing axes alone, to an array or to a key's data."""
+    if not is_key(value):
+        return function(value)
+    data = function(jax.random.key_data(value))
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
+
+
+class Leaves:
+    """A pytree argument of a helper, flattened, with keys replaced by their data."""
+
+    def __init__(self, tree: Any, caller: str, argument: str = "tree") -> None:
+        self._tree, self._caller, self._argument = tree, caller, argument
+        self.originals, self.structure = jax.tree_util.tree_flatten(tree)
+        self.data = list(self.originals)
+        self._keys = [i for i, leaf in enumerate(self.data) if is_key(leaf)]
+        for i in self._keys:
+            self.data[i] = _key_operation(jax.random.key_data, self.data[i])
+
+    def rebuild(self, data: Sequence[Any]) -> Any:
+        leaves = list(data)
+        for i in self._keys:
+            impl = jax.random.key_impl(self.originals[i])
+            leaves[i] = _key_operation(jax.random.wrap_key_data, leaves[i], impl=impl)
+        return self.structure.unflatten(leaves)
+
+    def name(self, index: int) -> str:
+        path, _ = jax.tree_util.tree_leaves_with_path(self._tree)[index]
+        return self._argument + jax.tree_util.keystr(path)
+
+    def error(self, index: int, problem: str) -> ValueError:
+        leaf = describe(self.originals[index])
+        return ValueError(f"{self._caller}: {self.name(index)} is {leaf}, {problem}")
+
+    def aval(self, index: int) -> Any:
+        leaf = self.data[index]
+        try:
+            return abstractify(leaf)
+        except TypeError:
+            raise TypeError(
+                f"{self._caller}: {self.name(index)} is of type {type(leaf).__name__}, which is "
+                "not a valid JAX type. Leaves must be numeric arrays or scalars."
+            ) from None
+
+    def require_local(self, index: int) -> None:
+        leaf = self.data[index]
+        if not is_traced(leaf) and not getattr(leaf, "is_fully_addressable", True):
+            raise self.error(
+                index, "a global array. Take this process's part with pmap_compat.to_host_local."
+            )
+
+    def axis(self, index: int, axis: int) -> int:
+        """`axis` counted from the front of the leaf, which must have it."""
+        rank = np.ndim(self.originals[index])
+        if not -rank <= axis < rank:
+            raise self.error(
+                index,
+                f"which has no axis {axis}. Pass only leaves that have the mapped axis; an "
+                "output with out_axes=None, or one already unreplicated, does not.",
+            )
+        return axis % rank
+
+
+def _key_operation(function: Callable[..., Any], value: Any, **options: Any) -> Any:
+    if is_traced(value):
+        return function(value, **options)
+    with tracing.eagerly():
+        return function(value, **options)

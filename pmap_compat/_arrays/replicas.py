@@ -1,0 +1,119 @@
+"""Putting one value, or one shard, on each device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pmap_compat import _jax
+from pmap_compat._arrays.layout import Device, checked_local_devices, row_sharding
+from pmap_compat._arrays.leaves import Leaves, is_traced
+from pmap_compat._arrays.transfer import apply_in_batches, on_one_device, plain_aval
+from pmap_compat._errors import describe
+from pmap_compat._jax import buffers
+
+
+def replicate(tree: Any, devices: Sequence[Device] | None = None) -> Any:
+    """Give each leaf a leading axis with one copy per device; by default, per local device."""
+    return _replicate(tree, checked_local_devices(devices, "replicate"), "replicate")
+
+
+def device_put_replicated(x: Any, devices: Sequence[Device]) -> Any:
+    """The legacy `jax.device_put_replicated`: `replicate`, with the devices required."""
+    caller = "device_put_replicated"
+    return _replicate(x, checked_local_devices(() if devices is None else devices, caller), caller)
+
+
+def device_put_sharded(shards: Sequence[Any], devices: Sequence[Device]) -> Any:
+    """Stack equally shaped pytrees along a new leading axis, with `shards[i]` on `devices[i]`."""
+    caller = "device_put_sharded"
+    if not isinstance(shards, Sequence):
+        raise TypeError(
+            f"{caller}: `shards` must be a sequence with one pytree per device, but got "
+            f"{type(shards).__name__}. For the rows of an array, pass list(array)."
+        )
+    if len(shards) != len(devices):
+        raise ValueError(
+            f"{caller}: len(shards) = {len(shards)} must equal len(devices) = {len(devices)}."
+        )
+    targets = checked_local_devices(devices, caller)
+    parts = [Leaves(shard, caller, f"shards[{i}]") for i, shard in enumerate(shards)]
+    avals = _common_types(parts)
+    if _jax.LEGACY_ENGINE_IS_DEFAULT:
+        return jax.device_put_sharded(shards, targets)
+    columns = list(zip(*(part.data for part in parts)))
+    if any(is_traced(x) for column in columns for x in column):
+        return parts[0].rebuild([jnp.stack(column) for column in columns])
+    rows = [_as_rows(part.data, avals, device) for part, device in zip(parts, targets)]
+    return parts[0].rebuild(_stacked(avals, list(zip(*rows)), targets))
+
+
+def _replicate(tree: Any, devices: tuple[Device, ...], caller: str) -> Any:
+    leaves = Leaves(tree, caller)
+    avals = [leaves.aval(i) for i in range(len(leaves.data))]
+    if any(map(is_traced, leaves.data)):
+        return leaves.rebuild([lax.broadcast(x, (len(devices),)) for x in leaves.data])
+    if _jax.LEGACY_ENGINE_IS_DEFAULT:
+        return jax.device_put_replicated(tree, devices)
+    rows = _as_rows(leaves.data, avals, devices[0])
+    return leaves.rebuild(_stacked(avals, [[row] * len(devices) for row in rows], devices))
+
+
+def _common_types(parts: Sequence[Leaves]) -> list[Any]:
+    first = parts[0]
+    avals = [first.aval(i) for i in range(len(first.data))]
+    for number, part in enumerate(parts[1:], 1):
+        if part.structure != first.structure:
+            raise ValueError(
+                f"device_put_sharded: the shards must have one tree structure, but shards[0] has "
+                f"{first.structure} and shards[{number}] has {part.structure}."
+            )
+        for i, wanted in enumerate(avals):
+            got = part.aval(i)
+            if (got.shape, got.dtype, got.weak_type) != (
+                wanted.shape,
+                wanted.dtype,
+                wanted.weak_type,
+            ):
+                raise part.error(
+                    i,
+                    f"but {first.name(i)} is {describe(first.originals[i])}. The shards must have "
+                    "a consistent shape and dtype, and be all Python scalars or none.",
+                )
+    return avals
+
+
+def _as_rows(values: Sequence[Any], avals: Sequence[Any], device: Device) -> list[Any]:
+    """Each value with a leading axis of size 1, in a buffer of its own that may be donated."""
+    arrays = {i: on_one_device(x, device) for i, x in enumerate(values) if isinstance(x, jax.Array)}
+    expanded = apply_in_batches(_add_axis, list(arrays.values()), [0] * len(arrays))
+    rows = dict(zip(arrays, expanded))
+    return [
+        rows[i] if i in rows else np.array(x, aval.dtype)[None]
+        for i, (x, aval) in enumerate(zip(values, avals))
+    ]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _add_axis(arrays: list[jax.Array], axes: tuple[int, ...]) -> list[jax.Array]:
+    return [lax.expand_dims(x, (axis,)) for x, axis in zip(arrays, axes)]
+
+
+def _stacked(
+    avals: Sequence[Any], shards: Sequence[Sequence[Any]], devices: tuple[Device, ...]
+) -> list[Any]:
+    sharding = row_sharding(devices)
+    stacked: list[Any] = []
+    for aval, rows in zip(avals, shards):
+        whole = plain_aval((len(devices), *aval.shape), aval.dtype, aval.weak_type)
+        if aval.dtype == jax.dtypes.float0:
+            stacked.append(np.zeros(whole.shape, aval.dtype))
+        else:
+            stacked.append(buffers.assemble(whole, sharding, rows, devices))
+    return stacked

@@ -1,0 +1,110 @@
+"""Moving one value to where a sharding wants it, by transfers and never by a collective."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from pmap_compat._arrays.layout import Device, device_cache
+from pmap_compat._arrays.leaves import on_raw_data
+from pmap_compat._jax import buffers, tracing
+
+# XLA compiles many small programs faster than one with thousands of results.
+_LEAVES_PER_PROGRAM = 128
+
+
+class Block(NamedTuple):
+    """An addressable shard, by its place among the shards and its extent along each axis."""
+
+    position: int
+    extent: tuple[range, ...]
+
+
+def extent_of(index: Sequence[Any], shape: tuple[int, ...]) -> tuple[range, ...]:
+    parts = [slice(i, i + 1) if isinstance(i, int) else i for i in index]
+    return tuple(range(*part.indices(size)) for part, size in zip(parts, shape))
+
+
+@device_cache
+def blocks(sharding: Any, shape: tuple[int, ...]) -> tuple[Block, ...]:
+    """The distinct addressable shards of an array, in the order of their contents."""
+    first: dict[tuple[range, ...], int] = {}
+    for position, index in enumerate(sharding.addressable_devices_indices_map(shape).values()):
+        first.setdefault(extent_of(index, shape), position)
+    found = [Block(position, extent) for extent, position in first.items()]
+    return tuple(sorted(found, key=lambda block: [part.start for part in block.extent]))
+
+
+@device_cache
+def equivalent(source: Any, target: Any, ndim: int) -> bool:
+    """Whether both shardings put the same parts of an array in the same memories."""
+    if source.memory_kind != target.memory_kind or source.device_set != target.device_set:
+        return False
+    if isinstance(source, jax.sharding.SingleDeviceSharding):
+        return True
+    return type(source).__name__ != "PmapSharding" and source.is_equivalent_to(target, ndim)
+
+
+@device_cache
+def plain_aval(shape: tuple[int, ...], dtype: Any, weak_type: bool = False) -> Any:
+    with tracing.without_mesh():
+        return jax.core.ShapedArray(shape, dtype, weak_type=weak_type)
+
+
+def place(value: Any, sharding: Any) -> jax.Array:
+    """`value` under a fully addressable `sharding`. The result may share its buffers."""
+    if type(value) is np.ndarray and value.dtype.kind in "fiubc":
+        aval, devices, indices = _host_plan(
+            sharding, value.shape, value.dtype, jax.config.jax_enable_x64
+        )
+        return buffers.assemble(aval, sharding, [value[index] for index in indices], devices)
+    if isinstance(value, jax.Array) and value.sharding is sharding:
+        return value
+    if getattr(value, "dtype", None) == jax.dtypes.float0:
+        return value  # It has no data, and exists only on the host.
+    with tracing.without_mesh():
+        return on_raw_data(lambda data: buffers.reshard(data, sharding), value)
+
+
+@device_cache
+def _host_plan(
+    sharding: Any, shape: tuple[int, ...], dtype: Any, x64: bool
+) -> tuple[Any, list[Device], list[Any]]:
+    indices = sharding.addressable_devices_indices_map(shape)
+    aval = plain_aval(shape, jax.dtypes.canonicalize_dtype(dtype))
+    return aval, list(indices), [index or ... for index in indices.values()]
+
+
+def on_one_device(array: Any, device: Device) -> Any:
+    """`array` as it is, unless it is spread over several devices."""
+    if isinstance(array, jax.Array) and array.sharding.num_devices > 1:
+        if array.is_fully_replicated:
+            return buffers.shard_at(array, 0)
+        if not array.is_fully_addressable:
+            raise ValueError(
+                f"An array of shape {array.shape} spans several processes, so this one cannot "
+                "read it whole. Take this process's part with pmap_compat.to_host_local."
+            )
+        return place(array, jax.sharding.SingleDeviceSharding(device))
+    return array
+
+
+def apply_in_batches(
+    program: Callable[..., Sequence[jax.Array]], arrays: Sequence[Any], statics: Sequence[Any]
+) -> list[jax.Array]:
+    """Run the jitted `program(arrays, statics)` once per device, rather than once per array."""
+    by_placement: dict[Any, list[int]] = {}
+    for i, array in enumerate(arrays):
+        by_placement.setdefault(getattr(array, "sharding", None), []).append(i)
+    results: list[Any] = [None] * len(arrays)
+    with tracing.eagerly():
+        for members in by_placement.values():
+            for start in range(0, len(members), _LEAVES_PER_PROGRAM):
+                batch = members[start : start + _LEAVES_PER_PROGRAM]
+                outputs = program([arrays[i] for i in batch], tuple([statics[i] for i in batch]))
+                for i, output in zip(batch, outputs):
+                    results[i] = output
+    return results

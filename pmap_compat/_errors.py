@@ -1,0 +1,24 @@
+"""Exceptions, and the words in which messages describe a value."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class UnsupportedJaxError(RuntimeError):
+    """This JAX release lacks something that the requested feature needs."""
+
+
+class DeviceCountError(ValueError):
+    """A map's rows do not fit the devices that it may use."""
+
+
+def describe(value: Any) -> str:
+    """Such as `float32 of shape (4, 2)`."""
+    if not hasattr(value, "shape"):
+        return f"a Python {type(value).__name__} of shape ()"
+    return f"{value.dtype} of shape {tuple(value.shape)}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

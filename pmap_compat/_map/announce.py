@@ -1,0 +1,66 @@
+"""Telling the run-time report where a call relies on more than stock `jax.pmap` offers."""
+
+from __future__ import annotations
+
+import jax
+
+from pmap_compat._arrays.layout import row_sharding
+from pmap_compat._arrays.leaves import is_traced
+from pmap_compat._arrays.transfer import equivalent
+from pmap_compat._errors import DeviceCountError
+from pmap_compat._events import emit
+from pmap_compat._jax import tracing
+from pmap_compat._map import devices, survey
+from pmap_compat._map.arguments import Arguments
+from pmap_compat._map.body import Body
+from pmap_compat._map.options import Options
+
+
+def call(options: Options, arguments: Arguments, body: Body) -> None:
+    for reason in _differences(options, arguments, body):
+        emit("legacy-semantics", f"{body.name}: {reason}")
+    if survey.of_body(body).maps:
+        emit("nesting", body.name)
+    try:
+        layout = devices.layout(body)
+    except DeviceCountError:
+        return
+    if (
+        layout.spread.depth > 1
+        or len(body.axis.devices or ()) > layout.spread.copies * body.axis.size
+    ):
+        emit("oversubscription", body.name)
+        return
+    axes = body.in_axes[len(body.in_axes) - len(arguments.leaves) :]
+    for i, (x, axis) in enumerate(zip(arguments.leaves, axes)):
+        if isinstance(x, jax.Array) and not is_traced(x) and x.committed:
+            wanted = row_sharding(layout.local_devices, axis, layout.spread.copies)
+            if not equivalent(x.sharding, wanted, x.ndim):
+                emit("reshard", f"{body.name}: {arguments.name(i)}", x.nbytes)
+
+
+def _differences(options: Options, arguments: Arguments, body: Body) -> list[str]:
+    name, found = options.axis_name, survey.of_body(body)
+    is_plain_name = isinstance(name, str) and name.isascii() and name.isprintable() and name != ""
+    axes = (*options.in_axes.leaves, *options.out_axes.leaves)
+    reasons = {
+        "in_axes beside an empty argument": _stock_shifts_axes(options, arguments),
+        "a negative axis": any(axis is not None and axis < 0 for axis in axes),
+        "an axis name that is not a plain string": name is not None and not is_plain_name,
+        "a device or a mesh inside the body": found.is_pinned,
+        "a call under jax.set_mesh": tracing.has_mesh_context(),
+        "a call under a transformation": not tracing.is_top_level(),
+        "processes that may compile different programs": (
+            jax.process_count() > 1 and body.axis.name in found.communicates
+        ),
+    }
+    return [reason for reason, applies in reasons.items() if applies]
+
+
+def _stock_shifts_axes(options: Options, arguments: Arguments) -> bool:
+    """Stock pairs a flat `in_axes` with the leaves, not the arguments, when their numbers match."""
+    args, kwargs = arguments.tree
+    dynamic = [arg for i, arg in enumerate(args) if i not in arguments.statics]
+    counts = [jax.tree_util.tree_structure(arg).num_leaves for arg in dynamic]
+    varied = len(set(options.in_axes.leaves)) > 1
+    return varied and not kwargs and sum(counts) == len(counts) and 0 in counts

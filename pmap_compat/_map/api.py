@@ -1,0 +1,72 @@
+"""The public `pmap`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from pmap_compat import _jax
+from pmap_compat._errors import UnsupportedJaxError
+from pmap_compat._map import options
+
+if TYPE_CHECKING or not _jax.LEGACY_ENGINE_IS_DEFAULT:
+    from pmap_compat._map.function import PmapFunction
+
+
+def pmap(
+    fun: Callable[..., Any],
+    axis_name: Hashable | None = None,
+    *,
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    static_broadcasted_argnums: int | Iterable[int] = (),
+    devices: Sequence[Any] | None = None,
+    backend: str | None = None,
+    axis_size: int | None = None,
+    donate_argnums: int | Iterable[int] = (),
+    global_arg_shapes: None = None,
+    oversubscribe: bool = False,
+) -> PmapFunction:
+    """Compile `fun` and run it once per row of its arguments, each row on a device of its own.
+
+    Args:
+      fun: A function of arrays, scalars and pytrees of them.
+      axis_name: Any hashable, by which collectives such as `jax.lax.psum` name the mapped axis.
+      in_axes: The axis to map over, or None to give a value whole to every row: one for all
+        positional arguments, or a prefix tree of their tuple. Keyword arguments map over axis 0.
+      out_axes: Where the mapped axis goes in the results, as a prefix tree of them. None takes
+        the first row's value.
+      static_broadcasted_argnums: Positional arguments that are hashable compile-time constants.
+      devices: The devices to run on, in row order; with several processes, those of them all.
+      backend: The platform whose devices to use, if `devices` is not given.
+      axis_size: The number of rows over all processes.
+      donate_argnums: Positional arguments whose buffers the results may reuse.
+      global_arg_shapes: Must be None, as in the last legacy releases.
+      oversubscribe: Accept any number of rows, by running several on each device.
+
+    Returns:
+      The mapped function. On JAX 0.7 and older, that is the legacy `jax.pmap`'s own.
+    """
+    if global_arg_shapes is not None:
+        raise ValueError(
+            "pmap: `global_arg_shapes` belonged to sharded_jit, which is gone. Leave it out."
+        )
+    arguments: dict[str, Any] = {
+        "in_axes": in_axes,
+        "out_axes": out_axes,
+        "static_broadcasted_argnums": static_broadcasted_argnums,
+        "devices": devices,
+        "backend": backend,
+        "axis_size": axis_size,
+        "donate_argnums": donate_argnums,
+    }
+    if not _jax.LEGACY_ENGINE_IS_DEFAULT:
+        return PmapFunction(fun, options.parse(fun, axis_name, oversubscribe, **arguments))
+    if oversubscribe:
+        raise UnsupportedJaxError(
+            f"pmap: oversubscribe=True needs JAX 0.8 or newer. JAX {jax.__version__} runs its own "
+            "legacy engine, which takes one row per device. Upgrade JAX, or leave the option out."
+        )
+    return jax.pmap(fun, axis_name, **arguments)

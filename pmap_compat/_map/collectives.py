@@ -1,0 +1,63 @@
+"""Turning a collective over the user's axis names into one over the mesh."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pmap_compat._jax import tracing
+from pmap_compat._map import packed, survey
+from pmap_compat._map.scope import Scope, total_size
+from pmap_compat._map.spread import Spread
+
+
+def apply(equation: Any, operands: Sequence[Any], scope: Scope) -> list[Any]:
+    primitive, params = equation.primitive, equation.params
+    spreads = scope.lookup(survey.axis_names(equation))
+    if primitive.name == "axis_index":
+        return [scope.row(spreads)]
+    if primitive.name == "ppermute":
+        spreads = scope.outermost_first(spreads)  # The legacy engine ignored the order of names.
+    _check(primitive.name, params, total_size(spreads))
+    if positional := tuple(axis for axis in params.get("axes", ()) if isinstance(axis, int)):
+        operands = tracing.rebind(primitive, operands, {**params, "axes": positional})
+    if any(spread.depth > 1 for spread in spreads):
+        return [packed.apply(primitive.name, x, params, spreads, scope) for x in operands]
+    return tracing.rebind(primitive, operands, _on_mesh(equation, spreads, scope))
+
+
+def _on_mesh(equation: Any, spreads: Sequence[Spread], scope: Scope) -> dict[str, Any]:
+    params = dict(equation.params)
+    lines = scope.device_groups(spreads)
+    wanted = params.get("axis_index_groups")
+    names, groups = scope.on_mesh(
+        lines.tolist() if wanted is None else [line[list(g)] for line in lines for g in wanted]
+    )
+    if "axis_index_groups" in params:
+        params["axis_index_groups"] = groups
+    elif groups is not None:
+        if equation.primitive.name != "ppermute":
+            raise NotImplementedError(
+                f"pmap: {equation.primitive.name} is not supported over this axis of a nested "
+                "pmap. Write the program as a shard_map with one mesh axis per pmap."
+            )
+        pairs = np.array(params["perm"], int).reshape(-1, 2) % lines.shape[1]
+        params["perm"] = tuple(map(tuple, lines[:, pairs].reshape(-1, 2).tolist()))
+    return {**params, survey.axis_parameter(equation): names}
+
+
+def _check(name: str, params: dict[str, Any], size: int) -> None:
+    groups = params.get("axis_index_groups")
+    if groups is not None and sorted(i for group in groups for i in group) != list(range(size)):
+        raise ValueError(
+            f"pmap: the axis_index_groups of {name} must hold each index from 0 to {size - 1} "
+            f"exactly once, but are {groups}."
+        )
+    for side in zip(*params.get("perm", ())):
+        if len({index % size for index in side}) < len(side):
+            raise ValueError(
+                f"pmap: the sources and destinations of {name} must be unique, but are "
+                f"{params['perm']} on an axis of size {size}."
+            )

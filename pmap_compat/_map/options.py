@@ -1,0 +1,110 @@
+"""The arguments of `pmap` itself, checked and made hashable."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import operator
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+
+
+@dataclasses.dataclass
+class _Defaults:
+    oversubscribe: bool = False
+
+
+defaults = _Defaults()  # Only install() changes these.
+
+
+class AxesTree(NamedTuple):
+    """`in_axes` or `out_axes`, flattened with None as a leaf."""
+
+    leaves: tuple[int | None, ...]
+    structure: Any
+
+    @property
+    def tree(self) -> Any:
+        return self.structure.unflatten(self.leaves)
+
+
+class Options(NamedTuple):
+    axis_name: Hashable | None
+    in_axes: AxesTree
+    out_axes: AxesTree
+    static: tuple[int, ...]
+    donated: tuple[int, ...]
+    devices: Any
+    backend: Any
+    axis_size: int | None
+    oversubscribe: bool
+
+
+def parse(
+    fun: Any,
+    axis_name: Hashable | None,
+    oversubscribe: bool,
+    *,
+    in_axes: Any,
+    out_axes: Any,
+    static_broadcasted_argnums: int | Iterable[int],
+    devices: Any,
+    backend: Any,
+    axis_size: int | None,
+    donate_argnums: int | Iterable[int],
+) -> Options:
+    if isinstance(fun, staticmethod) or not callable(fun):
+        raise TypeError(f"pmap: expected a callable value for `fun`, but got {fun!r}.")
+    if inspect.isgeneratorfunction(fun):
+        raise TypeError(f"pmap: `fun` must return its results, but {fun!r} is a generator.")
+    try:
+        hash(axis_name)
+    except TypeError:
+        raise TypeError(
+            f"pmap: `axis_name` must be hashable, such as a string, but got {axis_name!r}."
+        ) from None
+    static = _argnums(static_broadcasted_argnums, "static_broadcasted_argnums")
+    donated = _argnums(donate_argnums, "donate_argnums")
+    if both := set(static) & set(donated):
+        raise ValueError(
+            f"pmap: arguments {sorted(both)} are in both `static_broadcasted_argnums` and "
+            "`donate_argnums`. A static argument has no buffer to donate; remove it from one."
+        )
+    return Options(
+        axis_name,
+        _axes(in_axes, "in_axes"),
+        _axes(out_axes, "out_axes"),
+        static,
+        donated,
+        # Checked at the first call, as the legacy engine did: modules define pmaps on import.
+        tuple(devices) if isinstance(devices, Iterable) else devices,
+        backend,
+        axis_size,
+        bool(oversubscribe) or defaults.oversubscribe,
+    )
+
+
+def is_none(value: Any) -> bool:
+    return value is None
+
+
+def _axes(axes: Any, argument: str) -> AxesTree:
+    leaves, structure = jax.tree_util.tree_flatten(axes, is_leaf=is_none)
+    if not all(axis is None or type(axis) is int for axis in leaves):
+        raise TypeError(
+            f"pmap: `{argument}` must be an int, None, or a pytree of those, but got {axes!r}."
+        )
+    return AxesTree(tuple(leaves), structure)
+
+
+def _argnums(numbers: Any, argument: str) -> tuple[int, ...]:
+    """Negative numbers match no argument, as in the legacy engine."""
+    try:
+        listed = numbers if isinstance(numbers, Iterable) else (numbers,)
+        return tuple(sorted({n for n in map(operator.index, listed) if n >= 0}))
+    except TypeError:
+        raise TypeError(
+            f"pmap: `{argument}` must be an int or a sequence of ints, but got {numbers!r}."
+        ) from None

@@ -1,0 +1,139 @@
+"""Collectives over axes that have several rows on each device, some perhaps padding.
+
+Each is built from two steps that keep padding out: reducing, and gathering, first over the slots
+of a device (a `vmap` axis) and then over the devices. They are never differentiated.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pmap_compat._arrays.leaves import on_raw_data
+from pmap_compat._map.scope import Scope, total_size
+from pmap_compat._map.spread import Spread
+
+_REDUCTIONS: dict[str, tuple[Any, Any]] = {
+    "psum": (lax.psum, jax.ops.segment_sum),
+    "pmax": (lax.pmax, jax.ops.segment_max),
+    "pmin": (lax.pmin, jax.ops.segment_min),
+}
+
+
+def apply(
+    name: str, x: Any, params: dict[str, Any], spreads: Sequence[Spread], scope: Scope
+) -> Any:
+    rows = _Rows(spreads, scope, params.get("axis_index_groups"))
+    if name in _REDUCTIONS:
+        return rows.reduce(name, x)
+    if name == "all_gather":
+        return _stack(rows.members(x), params["all_gather_dimension"], params["tiled"])
+    if name == "reduce_scatter":
+        axis = params["scatter_dimension"]
+        part = rows.own_part(rows.reduce("psum", x), axis)
+        return part if params["tiled"] else lax.squeeze(part, (axis,))
+    if name == "all_to_all":
+        parts = rows.own_part(rows.members(x), params["split_axis"] + 1)
+        return _stack(parts, params["concat_axis"], tiled=True)
+    if name == "ppermute":
+        return on_raw_data(lambda data: rows.permute(data, params["perm"]), x)
+    if name == "pbroadcast":
+        return rows.members(x)[params["source"]]
+    raise NotImplementedError(
+        f"pmap: {name} is not supported with several rows on a device. Provide one device per row."
+    )
+
+
+def gather(x: Any, spreads: Sequence[Spread], scope: Scope) -> Any:
+    """Every row's `x`, stacked along a new leading axis."""
+
+    def stacked(data: Any) -> Any:
+        shape = jnp.shape(data)
+        for spread in reversed(spreads):
+            data = lax.all_gather(data, spread) if spread.depth > 1 else jnp.expand_dims(data, 0)
+            if spread.width > 1:
+                names, groups = scope.on_mesh(scope.device_groups([spread]).tolist())
+                data = lax.all_gather(data, names, axis_index_groups=groups, tiled=True)
+            if spread.is_padded:
+                data = data[np.flatnonzero(spread.live)]
+        return data.reshape(total_size(spreads), *shape)
+
+    return on_raw_data(stacked, x)
+
+
+def reduce(name: str, x: Any, spreads: Sequence[Spread], scope: Scope) -> Any:
+    collective, _ = _REDUCTIONS[name]
+    x = jnp.asarray(x)
+    for spread in spreads:
+        if spread.is_padded:
+            x = lax.select(scope.is_live(spread), x, jnp.full_like(x, _neutral(name, x.dtype)))
+        if spread.depth > 1:
+            x = collective(x, spread)
+    names, groups = scope.on_mesh(scope.device_groups(spreads).tolist())
+    return collective(x, names, axis_index_groups=groups)
+
+
+class _Rows:
+    """The rows that one collective connects: all of them, or those of each group."""
+
+    def __init__(self, spreads: Sequence[Spread], scope: Scope, groups: Any) -> None:
+        self._spreads, self._scope, self._groups = spreads, scope, groups
+        self._size = total_size(spreads)
+        self._group_of = np.zeros(self._size, np.int32)
+        self._position = np.arange(self._size, dtype=np.int32)
+        for number, group in enumerate(groups or ()):
+            self._group_of[list(group)] = number
+            self._position[list(group)] = range(len(group))
+
+    def reduce(self, name: str, x: Any) -> Any:
+        dtype = jnp.result_type(x)
+        if dtype == bool or (jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4):
+            # A real all-reduce rounds only once, and segment reductions refuse booleans.
+            return self.reduce(name, jnp.asarray(x, np.float32)).astype(dtype)
+        if self._groups is None:
+            return reduce(name, x, self._spreads, self._scope)
+        _, per_group = _REDUCTIONS[name]
+        totals = per_group(self._all(x), self._group_of, len(self._groups))
+        return totals[self._own(self._group_of)]
+
+    def members(self, x: Any) -> Any:
+        if self._groups is None:
+            return self._all(x)
+        return self._all(x)[self._own(np.array(self._groups, np.int32)[self._group_of])]
+
+    def own_part(self, x: Any, axis: int) -> Any:
+        length = x.shape[axis] // (len(self._groups[0]) if self._groups else self._size)
+        return lax.dynamic_slice_in_dim(x, self._own(self._position) * length, length, axis)
+
+    def permute(self, x: Any, pairs: Sequence[tuple[int, int]]) -> Any:
+        sources = np.full(self._size, -1, np.int32)
+        for source, destination in pairs:
+            sources[destination % self._size] = source % self._size
+        source = self._own(sources)
+        received = self._all(x)[source]
+        return lax.select(source >= 0, received, jnp.zeros_like(received))
+
+    def _all(self, x: Any) -> Any:
+        return gather(x, self._spreads, self._scope)
+
+    def _own(self, table: np.ndarray) -> Any:
+        return jnp.asarray(table)[self._scope.row(self._spreads)]
+
+
+def _stack(members: Any, axis: int, tiled: bool) -> Any:
+    moved = jnp.moveaxis(members, 0, axis)
+    return lax.collapse(moved, axis, axis + 2) if tiled else moved
+
+
+def _neutral(name: str, dtype: Any) -> Any:
+    if name == "psum":
+        return 0
+    if jnp.issubdtype(dtype, jnp.integer):
+        limits = jnp.iinfo(dtype)
+        return np.array(limits.min if name == "pmax" else limits.max, dtype)
+    return -np.inf if name == "pmax" else np.inf

@@ -1,0 +1,85 @@
+"""The named axes in force at a point of a body, and where each of their rows runs."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pmap_compat._map.spread import Spread
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    mesh: Any
+    axes: tuple[tuple[Hashable, Spread], ...]  # outermost first
+
+    def extended(self, name: Hashable, spread: Spread) -> Scope:
+        return Scope(self.mesh, (*self.axes, (name, spread)))
+
+    @property
+    def copies(self) -> int:
+        return self.axes[-1][1].copies
+
+    @property
+    def packed(self) -> list[Spread]:
+        """The axes that have several rows on a device."""
+        return [spread for _, spread in self.axes if spread.depth > 1]
+
+    def lookup(self, names: Sequence[Hashable]) -> list[Spread]:
+        innermost = dict(self.axes)
+        for name in names:
+            if name not in innermost:
+                raise NameError(f"unbound axis name: {name}. No enclosing pmap has that axis_name.")
+        return [innermost[name] for name in names]
+
+    def outermost_first(self, spreads: Sequence[Spread]) -> list[Spread]:
+        return [spread for _, spread in self.axes if spread in spreads]
+
+    def row(self, spreads: Sequence[Spread]) -> Any:
+        """The index of the row being computed, over the product of `spreads`."""
+        index = None
+        for spread in spreads:
+            slot = self._slot(spread)
+            rows = spread.rows.ravel()
+            row = slot if np.array_equal(rows, np.arange(rows.size)) else jnp.asarray(rows)[slot]
+            index = row if index is None else index * spread.size + row
+        return index
+
+    def is_live(self, spread: Spread) -> Any:
+        return jnp.asarray(spread.live.ravel())[self._slot(spread)]
+
+    def device_groups(self, spreads: Sequence[Spread]) -> np.ndarray:
+        """A line for each set of devices that differ only along `spreads`, in row order."""
+        offsets = np.zeros((), int)
+        starts = np.arange(self.mesh.size)
+        for spread in spreads:
+            offsets = np.add.outer(offsets, np.arange(spread.width) * spread.copies)
+            starts = starts[starts // spread.copies % spread.width == 0]
+        return np.add.outer(starts, offsets.ravel())
+
+    def on_mesh(self, groups: Sequence[Sequence[int]]) -> tuple[tuple[str, ...], Any]:
+        """The axis names and `axis_index_groups` of a collective within these device groups."""
+        names = tuple(self.mesh.axis_names)
+        listed = [[int(device) for device in group] for group in groups]
+        grid = np.arange(self.mesh.size).reshape(self.mesh.shape[names[0]], -1)
+        for axes, whole in ((names, grid.reshape(1, -1)), (names[:1], grid.T), (names[1:], grid)):
+            if axes and listed == whole.tolist():
+                return axes, None
+        return names, tuple(map(tuple, listed))
+
+    def _slot(self, spread: Spread) -> Any:
+        names = tuple(self.mesh.axis_names)
+        block = lax.axis_index(names if len(names) > 1 else names[0]).astype(np.int32)
+        if spread.width != self.mesh.size:
+            block = block // spread.copies % spread.width
+        return block if spread.depth == 1 else block * spread.depth + lax.axis_index(spread)
+
+
+def total_size(spreads: Sequence[Spread]) -> int:
+    return math.prod(spread.size for spread in spreads)

@@ -1,0 +1,58 @@
+"""The `shard_map` that runs a body on a mesh."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pmap_compat._arrays.layout import row_spec
+from pmap_compat._map import interpreter, survey
+from pmap_compat._map.body import Axes, Body
+from pmap_compat._map.scope import Scope
+from pmap_compat._map.spread import Spread
+
+
+def sharded(body: Body, mesh: Any, slots: Spread, out_axes: Axes) -> Callable[..., Any]:
+    """A function of flat arrays whose mapped axes have one entry per slot, padding included."""
+    scope = Scope(mesh, ((body.axis.name, slots),))
+    jaxpr = survey.plain_jaxpr(body)
+
+    def one_row(*row: Any) -> list[Any]:
+        return interpreter.evaluate(jaxpr, row, scope)
+
+    def one_slot(*blocks: Any) -> tuple[Any, ...]:
+        row = [x if a is None else lax.squeeze(x, (a,)) for x, a in zip(blocks, body.in_axes)]
+        results = zip(one_row(*row), out_axes)
+        return tuple(x if a is None else lax.expand_dims(x, (a,)) for x, a in results)
+
+    def several_slots(*blocks: Any) -> tuple[Any, ...]:
+        stacked = [axis or 0 for axis in out_axes]
+        results = jax.vmap(one_row, body.in_axes, stacked, slots, slots.depth)(*blocks)
+        return tuple(x[0] if axis is None else x for x, axis in zip(results, out_axes))
+
+    return jax.shard_map(
+        one_slot if slots.depth == 1 else several_slots,
+        mesh=mesh,
+        in_specs=tuple(map(row_spec, body.in_axes)),
+        out_specs=tuple(map(row_spec, out_axes)),
+        check_vma=False,  # A row's value may differ between devices whatever its out_axes say.
+    )
+
+
+def pad(x: Any, axis: int | None, slots: Spread) -> Any:
+    """From one entry per row to one per slot."""
+    if axis is None or not slots.is_padded:
+        return x
+    rows = np.cumsum(slots.live) - 1
+    return np.take(x, rows, axis) if isinstance(x, np.ndarray) else jnp.take(x, rows, axis)
+
+
+def unpad(x: Any, axis: int | None, slots: Spread) -> Any:
+    if axis is None or not slots.is_padded:
+        return x
+    return lax.slice_in_dim(x, 0, int(slots.live.sum()), axis=axis)
