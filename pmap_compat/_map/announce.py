@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 
-from pmap_compat._arrays.layout import row_sharding
+from pmap_compat._arrays import provenance
+from pmap_compat._arrays.layout import is_row_sharding, row_sharding
 from pmap_compat._arrays.leaves import is_traced
 from pmap_compat._arrays.transfer import equivalent
 from pmap_compat._errors import DeviceCountError
@@ -33,9 +36,10 @@ def call(options: Options, arguments: Arguments, body: Body) -> None:
         return
     axes = body.in_axes[len(body.in_axes) - len(arguments.leaves) :]
     for i, (x, axis) in enumerate(zip(arguments.leaves, axes)):
-        if isinstance(x, jax.Array) and not is_traced(x) and x.committed:
+        if isinstance(x, jax.Array) and not is_traced(x):
             wanted = row_sharding(layout.local_devices, axis, layout.spread.copies)
-            if not equivalent(x.sharding, wanted, x.ndim):
+            is_misplaced = x.committed and not equivalent(x.sharding, wanted, x.ndim)
+            if is_misplaced or provenance.inherited_devices(x):
                 emit("reshard", f"{body.name}: {arguments.name(i)}", x.nbytes)
 
 
@@ -48,6 +52,7 @@ def _differences(options: Options, arguments: Arguments, body: Body) -> list[str
         "a negative axis": any(axis is not None and axis < 0 for axis in axes),
         "an axis name that is not a plain string": name is not None and not is_plain_name,
         "a device or a mesh inside the body": found.is_pinned,
+        "a closure over a pmap output": any(map(_is_from_pmap, body.jaxpr.consts)),
         "a call under jax.set_mesh": tracing.has_mesh_context(),
         "a call under a transformation": not tracing.is_top_level(),
         "processes that may compile different programs": (
@@ -55,6 +60,10 @@ def _differences(options: Options, arguments: Arguments, body: Body) -> list[str
         ),
     }
     return [reason for reason, applies in reasons.items() if applies]
+
+
+def _is_from_pmap(x: Any) -> bool:
+    return bool(provenance.inherited_devices(x)) or is_row_sharding(getattr(x, "sharding", None))
 
 
 def _stock_shifts_axes(options: Options, arguments: Arguments) -> bool:

@@ -92,7 +92,7 @@ class _Rows:
 
     def reduce(self, name: str, x: Any) -> Any:
         dtype = jnp.result_type(x)
-        if dtype == bool or (jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4):
+        if dtype == np.bool_ or (jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4):
             # A real all-reduce rounds only once, and segment reductions refuse booleans.
             return self.reduce(name, jnp.asarray(x, np.float32)).astype(dtype)
         if self._groups is None:

@@ -6,6 +6,7 @@ call, with its inputs moved and every process included. Only `jit` needs it lowe
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -28,13 +29,12 @@ pmap_p.multiple_results = True
 
 
 def bind(body: Body, operands: Sequence[Any], donated: tuple[bool, ...] = ()) -> list[Any]:
-    try:
-        layout = devices.layout(body)
-        claim = _claim(layout.local_devices, layout.spread.copies)
-    except DeviceCountError:
-        claim = (
-            None  # It may never run, as under eval_shape, or be nested in an oversubscribed map.
-        )
+    claim = None
+    # Rows that do not fit are no error yet: the map may never run, as under eval_shape.
+    with contextlib.suppress(DeviceCountError):
+        if not tracing.has_mesh_context():  # Such a context has chosen the devices already.
+            layout = devices.layout(body)
+            claim = _claim(layout.local_devices, layout.spread.copies)
     return pmap_p.bind(*operands, body=body, donated=donated if any(donated) else (), claim=claim)
 
 

@@ -60,7 +60,7 @@ def compiled_program(body: Body, donated: tuple[bool, ...]) -> Program:
 def invalid_value_error(name: str, error: Exception) -> FloatingPointError:
     return FloatingPointError(
         f"Invalid value ({getattr(error, 'ty', error)}) encountered in the parallel computation "
-        f"of {name}. To find the operation, run the function under jax.vmap with the same axis_name."
+        f"of {name}. To find the operation, run it under jax.vmap with the same axis_name."
     )
 
 
@@ -86,11 +86,14 @@ class Program:
                 body.jaxpr.out_avals, body.out_axes, self._slots, self._local
             )
         if self._is_padded:
-            self._pad = functools.cache(_resizer(staging.pad, self._slots, self._local))
             whole_copy = self._local(None)
-            self._unpad = functools.cache(
-                _resizer(staging.unpad, self._slots, lambda _: whole_copy)
-            )
+            self._pad = _resizer(staging.pad, self._slots, lambda _: whole_copy, self._local)
+            self._unpad = _resizer(staging.unpad, self._slots, self._local, lambda _: whole_copy)
+        self._empty_results = [
+            i
+            for i, (aval, axis) in enumerate(zip(body.out_avals, body.out_axes))
+            if aval.size == 0 and axis is not None and aval.dtype != jax.dtypes.float0
+        ]
 
     def __call__(self, leaves: Sequence[Any]) -> Sequence[Any]:
         with tracing.eagerly():
@@ -98,11 +101,13 @@ class Program:
             if self._spans_processes:
                 args = [relabel(x) for relabel, x in zip(self._to_global, args)]
             try:
-                results = self._launch(*args)
+                results = list(self._launch(*args))
             except dispatch.InvalidValue as error:
                 raise invalid_value_error(self._name, error) from None
             if self._spans_processes:
                 results = [relabel(x) for relabel, x in zip(self._to_local, results)]
+            for i in self._empty_results:
+                results[i] = on_raw_data(_remade, results[i])
             if self._is_padded:
                 axes = self._out_axes
                 results = [x if a is None else self._unpad(a)(x) for x, a in zip(results, axes)]
@@ -110,7 +115,7 @@ class Program:
 
     def shortcut(self, leaves: Sequence[Any], result: Any) -> Any:
         """What lets calls like this one skip Python, if they would then do the same."""
-        if self._spans_processes or self._is_padded:
+        if self._spans_processes or self._is_padded or self._empty_results:
             return None
         if not all(map(_needs_no_care, leaves, self._in_axes, self.in_shardings, self._donated)):
             return None
@@ -179,7 +184,22 @@ def _relabellers(
 
 
 def _resizer(
-    resize: Callable[..., Any], slots: Spread, sharding_for: Callable[[int], Any]
+    resize: Callable[..., Any], slots: Spread, before: Callable[..., Any], after: Callable[..., Any]
 ) -> Callable[[int], Any]:
     """Padding happens outside the program, since an array cannot be sharded unevenly."""
-    return lambda axis: jax.jit(lambda x: resize(x, axis, slots), out_shardings=sharding_for(axis))
+
+    @functools.cache
+    def along(axis: int) -> Any:
+        return jax.jit(
+            lambda x: resize(x, axis, slots), in_shardings=before(axis), out_shardings=after(axis)
+        )
+
+    return along
+
+
+def _remade(empty: jax.Array) -> jax.Array:
+    """XLA gives every device the whole of an empty result, whatever its sharding says."""
+    aval = plain_aval(empty.shape, empty.dtype, empty.weak_type)  # type: ignore[attr-defined]
+    devices = list(empty.sharding.addressable_devices_indices_map(empty.shape))
+    shard = np.zeros(empty.sharding.shard_shape(empty.shape), empty.dtype)
+    return buffers.assemble(aval, empty.sharding, [shard] * len(devices), devices)

@@ -1,0 +1,90 @@
+"""`x[i]` on an output reads the device that holds the row, and gives an uncommitted array."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax import lax
+
+from pmap_compat import _events
+from pmap_compat._arrays.layout import device_cache, is_row_sharding
+from pmap_compat._arrays.leaves import on_raw_data
+from pmap_compat._arrays.transfer import blocks
+from pmap_compat._jax import buffers, hooks, tracing
+from pmap_compat._patch.ledger import Ledger
+
+
+def restore(ledger: Ledger) -> None:
+    for cls in hooks.array_classes():
+        ledger.wrap(hooks.Hook(cls, "__getitem__"), _getitem)
+        ledger.wrap(hooks.Hook(cls, "__iter__"), _iterate)
+
+
+def _getitem(stock: Callable[..., Any], x: Any, index: Any) -> Any:
+    sharding = x.sharding
+    if not is_row_sharding(sharding) or x.is_deleted() or not sharding.is_fully_addressable:
+        return stock(x, index)
+    axis, holders = _rows(sharding, x.shape)
+    row = None if axis is None else _selected_row(index, axis, x.ndim)
+    if row is None or not 0 <= row[0] < len(holders):
+        return stock(x, index)
+    if _events.listeners:
+        _events.emit("row-read", "x[i]", x.nbytes // len(holders))
+    (position, offset), keep_axis = holders[row[0]], row[1]
+
+    def read(data: jax.Array) -> jax.Array:
+        return buffers.uncommitted(_take(buffers.shard_at(data, position), axis, offset, keep_axis))
+
+    if tracing.is_top_level() and not tracing.has_mesh_context():
+        return on_raw_data(read, x)
+    with tracing.eagerly():
+        return on_raw_data(read, x)
+
+
+def _iterate(stock: Callable[..., Any], x: Any) -> Iterator[Any]:
+    if is_row_sharding(x.sharding) and _rows(x.sharding, x.shape)[0] == 0:
+        return (x[i] for i in range(x.shape[0]))
+    return stock(x)
+
+
+@device_cache
+def _rows(sharding: Any, shape: tuple[int, ...]) -> tuple[int | None, list[tuple[int, int]]]:
+    """The mapped axis, and for each row its shard and its place in that shard."""
+    mapped = [axis for axis, names in enumerate(sharding.spec) if names is not None]
+    if len(mapped) != 1:
+        return None, []
+    (axis,) = mapped
+    found = blocks(sharding, shape)
+    return axis, [(b.position, offset) for b in found for offset in range(len(b.extent[axis]))]
+
+
+def _selected_row(index: Any, axis: int, ndim: int) -> tuple[int, bool] | None:
+    """The one row that `index` selects whole, and whether it keeps the mapped axis."""
+    parts = index if type(index) is tuple else (index,)
+    if parts and parts[-1] is Ellipsis:
+        parts = parts[:-1]
+    if not axis < len(parts) <= ndim:
+        return None
+    if not all(type(p) is slice and _is_whole(p) for i, p in enumerate(parts) if i != axis):
+        return None
+    part = parts[axis]
+    if type(part) is int:
+        return part, False
+    if type(part) is slice and part.step is None and type(part.stop) is int:
+        start = 0 if part.start is None else part.start
+        return (start, True) if type(start) is int and part.stop == start + 1 else None
+    return None
+
+
+def _is_whole(part: slice) -> bool:
+    return part.start is None and part.stop is None and part.step is None
+
+
+@functools.partial(jax.jit, static_argnums=(1, 3))
+def _take(shard: jax.Array, axis: int, offset: int, keep_axis: bool) -> jax.Array:
+    if shard.shape[axis] == 1:
+        return lax.index_in_dim(shard, 0, axis, keep_axis)
+    return lax.dynamic_index_in_dim(shard, offset, axis, keep_axis)

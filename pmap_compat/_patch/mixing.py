@@ -1,0 +1,125 @@
+"""To `jit` and `jnp`, an output is an uncommitted array: it is gathered to wherever it is needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from pmap_compat import _events
+from pmap_compat._arrays import provenance
+from pmap_compat._arrays.layout import is_row_sharding
+from pmap_compat._arrays.leaves import is_key, is_traced, on_raw_data
+from pmap_compat._arrays.transfer import equivalent, plain_aval
+from pmap_compat._jax import hooks
+from pmap_compat._patch.ledger import Ledger
+
+
+def restore(ledger: Ledger) -> None:
+    ledger.on_undo(hooks.forget_shortcuts)
+    for rule in hooks.type_rules():
+        ledger.wrap(rule, _type_without_mesh)
+    ledger.wrap(hooks.argument_description(), _describe_as_movable)
+    ledger.wrap(hooks.shortcut_builder(), _checked_shortcut)
+    ledger.wrap(hooks.compiled_argument_check(), _accept_outputs)
+    ledger.wrap(hooks.copy_rule(), _copy_in_place)
+    ledger.set(_events.on_listening, "jit", hooks.forget_shortcuts)
+    hooks.forget_shortcuts()
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array) and not is_traced(value)
+
+
+def _is_output(value: Any) -> bool:
+    return _is_array(value) and is_row_sharding(value.sharding) and value.is_fully_addressable
+
+
+def _type_without_mesh(stock: Callable[..., Any], array: Any) -> Any:
+    aval = stock(array)
+    if aval.sharding.mesh.empty or not is_row_sharding(array.sharding):
+        return aval
+    return plain_aval(aval.shape, aval.dtype, aval.weak_type)
+
+
+def _describe_as_movable(stock: Callable[..., Any], argument: Any) -> Any:
+    description = stock(argument)
+    return hooks.as_movable(description) if _is_output(argument) else description
+
+
+def _checked_shortcut(
+    stock: Callable[..., Any],
+    executable: Any,
+    out_tree: Any,
+    args: Sequence[Any],
+    results: Sequence[Any],
+    *rest: Any,
+) -> Any:
+    if _events.listeners:
+        if executable is not None:
+            _announce(executable, args, results)
+        return None  # The report has to see every call.
+    shortcut = stock(executable, out_tree, args, results, *rest)
+    if shortcut is None or not any(map(_is_output, args)):
+        return shortcut
+    pairs = hooks.shortcut_arguments(shortcut, args)
+    # C++ would pass such an array's shards as they are, which gives wrong answers.
+    return None if any(_looks_placed_but_is_not(x, wanted) for x, wanted in pairs) else shortcut
+
+
+def _looks_placed_but_is_not(x: Any, wanted: Any) -> bool:
+    if not _is_output(x) or x.sharding.num_devices != wanted.num_devices:
+        return False
+    return wanted.num_devices > 1 and not equivalent(x.sharding, wanted, x.ndim)
+
+
+def _accept_outputs(stock: Callable[..., Any], args: Any, shardings: Any, *rest: Any) -> None:
+    def is_moved(x: Any, wanted: Any) -> bool:
+        return (
+            _is_output(x)
+            and hasattr(wanted, "num_devices")
+            and not _looks_placed_but_is_not(x, wanted)
+        )
+
+    stock([None if is_moved(x, s) else x for x, s in zip(args, shardings)], shardings, *rest)
+
+
+def _copy_in_place(stock: Callable[..., Any], x: Any, **params: Any) -> Any:
+    if _is_output(x):
+        return on_raw_data(lambda data: jax.device_put(data, may_alias=False), x)
+    return stock(x, **params)
+
+
+def _announce(executable: Any, args: Sequence[Any], results: Sequence[Any]) -> None:
+    """Report a call whose arguments stock JAX would find on incompatible devices."""
+    mapped, others, size = set(), set(), 0
+    for x in filter(_is_array, args):
+        if (
+            devices := hooks.device_order(x.sharding)
+            if _is_output(x)
+            else provenance.inherited_devices(x)
+        ):
+            mapped.add(devices)
+            size += x.nbytes
+        elif x.committed:
+            others.add(hooks.device_order(x.sharding))
+    if not mapped:
+        return
+    arrays = list(filter(_is_array, results))
+    if any(result.committed for result in arrays):
+        others.add(hooks.executable_devices(executable))
+    if len(mapped | others) > 1:
+        _events.emit("mixed-placement", "a pmap output with arrays on other devices", size)
+    elif any(_is_output(x) and x.is_fully_replicated and _copies_differ(x) for x in args):
+        _events.emit("legacy-semantics", "an out_axes=None result that differs between rows", size)
+    elif not others:
+        (devices,) = mapped
+        for result in arrays:
+            provenance.inherit(result, devices)
+
+
+def _copies_differ(x: jax.Array) -> bool:
+    data = jax.random.key_data(x) if is_key(x) else x
+    return len({np.asarray(shard.data).tobytes() for shard in data.addressable_shards}) > 1

@@ -1,0 +1,64 @@
+"""`PmapSharding`, as a view of the `NamedSharding` that outputs really have."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.sharding import NamedSharding
+
+from pmap_compat._arrays.layout import checked_devices, is_row_sharding, row_sharding
+from pmap_compat._patch.ledger import Ledger
+from pmap_compat._patch.names import serve
+
+
+class _RecognisesOutputs(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return is_row_sharding(instance)
+
+
+class PmapSharding(metaclass=_RecognisesOutputs):
+    """The sharding of pmap's outputs counts as an instance of this class."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError(
+            "PmapSharding cannot be built from a sharding spec, since JAX removed those. Use "
+            "PmapSharding.default(shape, sharded_dim, devices), or a jax.sharding.NamedSharding."
+        )
+
+    @classmethod
+    def default(
+        cls, shape: Sequence[int], sharded_dim: int | None = 0, devices: Sequence[Any] | None = None
+    ) -> NamedSharding:
+        """The sharding that pmap gives an output of this shape."""
+        if devices is None and sharded_dim is None:
+            raise ValueError("PmapSharding.default: give `devices` when `sharded_dim` is None.")
+        listed = checked_devices(devices, "PmapSharding.default")
+        if sharded_dim is None:
+            return row_sharding(listed, None)
+        rows = shape[sharded_dim]
+        if rows > len(listed) or (devices is not None and rows != len(listed)):
+            raise ValueError(
+                f"PmapSharding.default: axis {sharded_dim} of shape {tuple(shape)} needs {rows} "
+                f"devices, but there are {len(listed)}."
+            )
+        return row_sharding(listed[:rows], sharded_dim % len(shape))
+
+
+def restore(ledger: Ledger) -> None:
+    stock = vars(NamedSharding)["is_fully_replicated"]
+
+    def is_fully_replicated(sharding: NamedSharding) -> bool:
+        # Flax and chex take True to mean that there is no mapped axis, even on one device.
+        if not stock.__get__(sharding, NamedSharding):
+            return False
+        return not (is_row_sharding(sharding) and any(sharding.spec))
+
+    def devices(sharding: NamedSharding) -> Any:
+        if not is_row_sharding(sharding):
+            raise AttributeError("'NamedSharding' object has no attribute 'devices'")
+        return sharding.mesh.devices.ravel()  # type: ignore[union-attr]
+
+    serve(ledger, "jax.sharding", {"PmapSharding": lambda: PmapSharding}, replace=True)
+    ledger.set(NamedSharding, "is_fully_replicated", property(is_fully_replicated))
+    ledger.set(NamedSharding, "devices", property(devices))
