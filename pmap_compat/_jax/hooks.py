@@ -42,7 +42,7 @@ def _function(path: str, *parameters: str, used_by: str | None = None) -> Hook:
     module, name = path.split(":")
     function = find(path)
     _expect(callable(function), path)
-    actual = list(inspect.signature(function).parameters)
+    actual = list(inspect.signature(function).parameters) if parameters else []
     _expect(actual[: len(parameters)] == list(parameters), f"the signature of {path}")
     if used_by is not None:
         code = getattr(inspect.unwrap(find(used_by) or (lambda: None)), "__code__", None)

@@ -1,4 +1,4 @@
-"""To `jit` and `jnp`, an output is an uncommitted array: it is gathered to wherever it is needed."""
+"""To `jit` and `jnp`, an output is an uncommitted array, gathered to wherever it is needed."""
 
 from __future__ import annotations
 

@@ -96,7 +96,7 @@ def oversubscribe_by_default(ledger: Ledger) -> None:
 def serve(
     ledger: Ledger, module_name: str, names: dict[str, Callable[[], Any]], replace: bool = False
 ) -> None:
-    """Answer for `names` where the module no longer does or, with `replace`, only deprecates them."""
+    """Answer for `names` where the module no longer does; with `replace`, even where it does."""
     module = importlib.import_module(module_name)
     original = vars(module).get("__getattr__")
     for name in names.keys() & vars(module).keys() if replace else ():
