@@ -15,9 +15,7 @@ from pmap_compat._lint.errors import UsageError
 from pmap_compat._lint.rules import RULES, codes
 
 _KEYS = ("select", "ignore", "exclude")
-_MENTION = re.compile(
-    r"""^[ \t]*\[?[ \t]*tool[ \t]*\.[ \t]*["']?pmap-compat|^\[tool\]""", re.M
-)
+_MENTION = re.compile(r"""^[ \t]*\[?[ \t]*tool[ \t]*\.[ \t]*["']?pmap-compat|^\[tool\]""", re.M)
 
 
 @dataclass(frozen=True)

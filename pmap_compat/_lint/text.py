@@ -57,7 +57,7 @@ class Text:
 
     @cached_property
     def _line_starts(self) -> list[int]:
-        return [0, *(match.end() for match in LINE_END.finditer(self.code))]
+        return [0, *map(re.Match.end, LINE_END.finditer(self.code))]
 
     def locate(self, offset: int) -> tuple[int, int]:
         """The line and the column in characters, both counted from 1."""

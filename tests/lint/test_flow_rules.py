@@ -32,6 +32,7 @@ FIRST_ROW = [
     "y = jax.pmap(f)(x)\njax.tree_util.tree_map(operator.itemgetter(0), (y, y.a)) #!",
     "def first(a): return a[0]\njax.tree.map(first, jax.pmap(f)(x)) #!",
     "def unpmap(v):\n  return jax.tree.map(lambda a: a[0], v) #!\nunpmap(jax.pmap(f)(x))",
+    "def unreplicate(tree):\n  return jax.tree.map(lambda a: a[0], tree) #!",
     "def make(): return jax.pmap(f)\nstep = make()\nstep(x).block_until_ready()[0] #!",
     "class A:\n  def a(self): self.f = jax.pmap(f)\n  def b(self): return self.f(x)[0] #!",
     "y = None\nfor x in xs:\n  if y: y[0] #!\n  y = jax.pmap(f)(x)",

@@ -74,6 +74,8 @@ OPTION = [
 MOVED = [
     "import jax\njax.tree_map(f, x) #!\njax.tree.map(f, x)\njax.tree_util.tree_map(f, x)",
     "from jax import core\ncore.DropVar #!\ncore.Tracer",
+    "import jax\njax.typeof if hasattr(jax, 'typeof') else jax.core.get_aval",
+    "import jax\njax.core.get_aval if hasattr(jax, 'typeof') else None #!",
     "try: from jax.extend.core import Var\nexcept ImportError: from jax.core import Var",
 ]
 CASES = {

@@ -21,13 +21,15 @@ class Flow(Follower):
         self._tree, self._scopes, self._names = tree, scopes, names
 
     def sources(self, node: ast.AST) -> list[ast.AST]:
-        """One step back from `node`: the nodes that may supply its value, None constants aside."""
+        """One step back from `node`: the nodes that may supply its value, placeholders of None aside."""
         found: list[ast.AST | None] = []
         if isinstance(node, (ast.Name, ast.Attribute)) and not isinstance(node.ctx, ast.Load):
             found = [self._names.assigned(node)]
         elif isinstance(node, ast.Name):
-            found = [*self._scopes.reaching(node)]
-            found = [b for b in found if b and not is_none(self._names.assigned(b))]
+            bindings = self._scopes.reaching(node)
+            if len(bindings) < 2:
+                return bindings
+            return [b for b in bindings if not is_none(self._names.assigned(b))]
         elif isinstance(node, ast.Attribute):
             if owner := self._class_of_self(node.value):
                 stores = self._self_stores.get((owner, node.attr), [])[:_MOST_SOURCES]

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ast
 
-from pmap_compat._lint.analysis.tree import Tree, literal
+from pmap_compat._lint.analysis.names import Names
+from pmap_compat._lint.analysis.tree import Tree, argument, literal
+from pmap_compat._renames import RENAMES
 
 _OLDER = (ast.Lt, ast.LtE)
 _NEWER = (ast.Gt, ast.GtE)
 
 
-def is_guarded(tree: Tree, node: ast.AST, name: str) -> bool:
+def is_guarded(tree: Tree, names: Names, node: ast.AST, name: str) -> bool:
     """Whether `node`, a use of the dotted `name`, only runs on a JAX that has it."""
     attribute = name.rpartition(".")[2]
     for child, parent in tree.ancestry(node):
@@ -20,6 +22,8 @@ def is_guarded(tree: Tree, node: ast.AST, name: str) -> bool:
             else:
                 taken = tree.block(child) is parent.body  # type: ignore[arg-type]
             if _means_present(parent.test, attribute) is taken:
+                return True
+            if not taken and _finds_new_name(names, parent.test, name):
                 return True
         elif isinstance(parent, ast.BoolOp):
             earlier = parent.values[: parent.values.index(child)]  # type: ignore[arg-type]
@@ -55,17 +59,27 @@ def _is_jax_version(node: ast.expr) -> bool:
     return "jax" in spelled and "version" in spelled
 
 
-def _has_fallback(statement: ast.Try, child: ast.AST, node: ast.AST) -> bool:
-    """Whether a `try` picks between two spellings.
+def _finds_new_name(names: Names, test: ast.expr, name: str) -> bool:
+    """Whether `test` passes on a JAX that has moved `name`, leaving the else for older ones."""
+    if isinstance(test, ast.BoolOp):
+        return any(_finds_new_name(names, part, name) for part in test.values)
+    if not isinstance(test, ast.Call) or getattr(test.func, "id", "") != "hasattr":
+        return False
+    owner, attribute = argument(test, 0, None), argument(test, 1, None)
+    return f"{names.dotted(owner)}.{literal(attribute, str)}" == RENAMES.get(name)
 
-    A long one is there for something else, such as JAX not being installed.
-    """
-    if len(statement.body) > 2 or child not in [*statement.body, *statement.handlers]:
-        return False
-    if any(isinstance(sibling, ast.Import) for sibling in statement.body):
-        return False
-    raised = {"ImportError"} if isinstance(node, ast.alias) else {"AttributeError"}
+
+def _has_fallback(statement: ast.Try, child: ast.AST, node: ast.AST) -> bool:
     if isinstance(child, ast.ExceptHandler):  # the old spelling, after the new one has failed
-        raised = {"ImportError", "ModuleNotFoundError", "AttributeError"}
-    caught = (part for h in statement.handlers if h.type for part in ast.walk(h.type))
-    return any(getattr(part, "id", None) in raised for part in caught)
+        return _catches(child, {"ImportError", "ModuleNotFoundError", "AttributeError"})
+    # A longer `try`, or one that imports a module, is there in case JAX is not installed.
+    body = statement.body
+    if len(body) > 2 or child not in body or any(isinstance(s, ast.Import) for s in body):
+        return False
+    raised = "ImportError" if isinstance(node, ast.alias) else "AttributeError"
+    return any(_catches(handler, {raised}) for handler in statement.handlers)
+
+
+def _catches(handler: ast.ExceptHandler, errors: set[str]) -> bool:
+    caught = ast.walk(handler.type) if handler.type else ()
+    return any(getattr(part, "id", None) in errors for part in caught)

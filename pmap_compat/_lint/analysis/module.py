@@ -29,5 +29,8 @@ class Module:
         """The references to removed names that would fail on a JAX without them."""
         for reference in self.names.references(removed):
             places = {reference.node, reference.imported_by or reference.node}
-            if not any(is_guarded(self.tree, place, reference.name) for place in places):
+            if not any(self.is_guarded(place, reference.name) for place in places):
                 yield reference
+
+    def is_guarded(self, node: ast.AST, name: str) -> bool:
+        return is_guarded(self.tree, self.names, node, name)

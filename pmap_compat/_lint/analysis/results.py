@@ -77,6 +77,8 @@ class Results(Follower):
         return self._merged(self._flow.sources(call))
 
     def _merged(self, sources: list[ast.AST]) -> Result | None:
+        if len(sources) == 1:
+            return self.of(sources[0])
         results = [result for source in sources if (result := self.of(source))]
         if not results:
             return None

@@ -11,15 +11,15 @@ Node = TypeVar("Node", bound=ast.AST)
 Position = tuple[int, int]
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
-_WITHOUT_NODES = frozenset(
-    {"ctx", "op", "ops", "id", "attr", "arg", "asname", "module", "level", "kind", "type_comment"}
+_SKIPPED_FIELDS = frozenset(
+    {"arg", "asname", "attr", "ctx", "id", "level", "module", "op", "ops", "type_comment"}
 )
 
 
 class _ChildFields(dict[type, tuple[str, ...]]):
     def __missing__(self, kind: Any) -> tuple[str, ...]:
-        fields = () if kind is ast.Constant else kind._fields
-        self[kind] = tuple(field for field in fields if field not in _WITHOUT_NODES)
+        fields = () if kind is ast.Constant else getattr(kind, "_fields", ())
+        self[kind] = tuple(field for field in fields if field not in _SKIPPED_FIELDS)
         return self[kind]
 
 
@@ -32,19 +32,19 @@ class Tree:
         self.parents: dict[ast.AST, ast.AST] = {}
         self._by_kind: dict[type, list[Any]] = defaultdict(list)
         # This loop is most of a scan's time. It is flat, so depth cannot exhaust the stack.
-        parents, by_kind, is_node = self.parents, self._by_kind, ast.AST
+        # The odd None or string in a list is indexed too, which is cheaper than testing for it.
+        parents, by_kind, fields = self.parents, self._by_kind, _CHILD_FIELDS
         pending: list[ast.AST] = [root]
         for node in pending:
             kind = type(node)
             by_kind[kind].append(node)
-            for field in _CHILD_FIELDS[kind]:
+            for field in fields[kind]:
                 value = getattr(node, field)
                 if type(value) is list:
+                    pending += value
                     for child in value:
-                        if isinstance(child, is_node):
-                            parents[child] = node
-                            pending.append(child)
-                elif isinstance(value, is_node):
+                        parents[child] = node
+                elif value is not None:
                     parents[value] = node
                     pending.append(value)
 

@@ -114,8 +114,8 @@ def _python_cells(text: str) -> Iterator[tuple[int, str]]:
     if isinstance(language, str) and "python" not in language.lower():
         return
     for number, cell in enumerate(cells, 1):
-        if not isinstance(kind := _get(cell, "cell_type"), str):
-            raise SourceError(f'cell {number} has no "cell_type"')
+        if (kind := _get(cell, "cell_type")) not in ("code", "markdown", "raw"):
+            raise SourceError(f'cell {number} has no "cell_type" of code, markdown or raw')
         if kind != "code":
             continue
         source = cell.get("source")

@@ -27,9 +27,10 @@ def can_apply(module: Module, fix: Fix) -> bool:
     spelled = text.of(node)
     if isinstance(fix, Respell) and not spelled.endswith(fix.node.attr):
         return False
-    kept = text.of(fix.argument) if isinstance(fix, UseOurs) and fix.argument else ""
-    if spelled.count("#") > kept.count("#"):
-        return False
+    if "#" in spelled:
+        kept = text.of(fix.argument) if isinstance(fix, UseOurs) and fix.argument else ""
+        if spelled.count("#") > kept.count("#"):
+            return False
     for child, parent in module.tree.ancestry(node):
         if isinstance(parent, ast.stmt):
             break

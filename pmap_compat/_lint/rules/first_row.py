@@ -18,9 +18,10 @@ or hang. pmap_compat.unreplicate reads the one shard, for a whole pytree at once
     - params = jax.tree.map(lambda x: x[0], params)
     + params = pmap_compat.unreplicate(params)
 
-The rule follows the results of either pmap, and replicated values, within one file. It leaves
-alone an index into a tuple or list that the mapped function is seen to return, and the results of
-a pmap with out_axes. `pmap-compat run` restores the old x[i] without an edit.
+The rule follows the results of either pmap, and replicated values, within one file, and trusts a
+helper named like unreplicate or unpmap. It leaves alone an index into a tuple or list that the
+mapped function is seen to return, and the results of a pmap with out_axes.
+`pmap-compat run` restores the old x[i] without an edit.
 
 Fix: unsafe. It rests on x being an array: were it a tuple or list, unreplicate(x) would be
 something other than x[0]. None is offered where the file gives reason to doubt that.
@@ -37,10 +38,10 @@ def find(module: Module) -> Iterator[Match]:
     for call in module.names.calls(_TREE_MAPS):
         if len(call.args) == 2 and not call.keywords and _takes_first_row(module, call.args[0]):
             tree = call.args[1]
-            if _result(module, tree):
+            if _result(module, tree) or _is_in_unreplicator(module, call):
                 fix = UseOurs(call, "unreplicate", tree)
                 yield Match(call, _CHANGED.format("taking [0] of each leaf"), _ADVICE, fix)
-    subscripts = module.tree.all(ast.Subscript)
+    subscripts = [n for n in module.tree.all(ast.Subscript) if literal(n.slice, str) is None]
     used_as_tuples = {
         _variable(module, node.value) for node in subscripts if literal(node.slice, int)
     }
@@ -61,6 +62,12 @@ def _result(module: Module, node: ast.expr) -> Result | None:
     result = module.results.of(node)
     # Under an outer pmap it is a tracer, and indexing that never changed.
     return None if result and module.scopes.function_of(node) in module.pmaps.traced else result
+
+
+def _is_in_unreplicator(module: Module, node: ast.AST) -> bool:
+    """Such a helper is mostly called from other files, but its name says what it is given."""
+    name = getattr(module.scopes.function_of(node), "name", "").lower().replace("_", "")
+    return "unreplicate" in name or "unpmap" in name
 
 
 def _variable(module: Module, node: ast.expr) -> tuple[ast.AST, str] | None:

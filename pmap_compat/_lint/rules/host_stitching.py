@@ -54,9 +54,8 @@ def find(module: Module) -> Iterator[Match]:
 
 
 def _match(call: ast.Call, helper: str) -> Match:
-    made = "a global array from" if helper == "to_global" else "a local array from a global one for"
     return Match(
-        call, f"this builds {made} each process's rows by hand", f"use pmap_compat.{helper}"
+        call, "this converts between local and global arrays by hand", f"use pmap_compat.{helper}"
     )
 
 

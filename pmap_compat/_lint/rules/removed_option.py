@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from pmap_compat._lint.analysis.guards import is_guarded
 from pmap_compat._lint.analysis.module import Module
 from pmap_compat._lint.analysis.tree import literal
 from pmap_compat._lint.findings import Match, Remedy, Removal, Remove, Rule
@@ -43,7 +42,7 @@ def find(module: Module) -> Iterator[Match]:
         if word not in _OPTIONS and word not in _VARIABLES:
             continue
         user, sets = _use_of(module, key)
-        if user is None or is_guarded(module.tree, key, word):
+        if user is None or module.is_guarded(key, word):
             continue
         fix = Remove(module.tree.statement(key)) if sets else None
         if word in _VARIABLES and user.startswith("os."):
