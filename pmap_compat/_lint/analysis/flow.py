@@ -21,7 +21,7 @@ class Flow(Follower):
         self._tree, self._scopes, self._names = tree, scopes, names
 
     def sources(self, node: ast.AST) -> list[ast.AST]:
-        """One step back from `node`: the nodes that may supply its value, placeholders of None aside."""
+        """One step back: the nodes that may supply its value, placeholders of None aside."""
         found: list[ast.AST | None] = []
         if isinstance(node, (ast.Name, ast.Attribute)) and not isinstance(node.ctx, ast.Load):
             found = [self._names.assigned(node)]
