@@ -53,8 +53,8 @@ def tapped() -> contextlib.ExitStack:
             namespace["pmap"] = wrapper = _wrap_factory(original)
             undo.callback(_restore, namespace, wrapper, original)
 
-    # The package has the name only if it was loaded before; later it takes it from `_map`.
-    for module in ("jax", "pmap_compat._map", "pmap_compat"):
+    # Each of our modules hands the name to the next, and `api` also to a later `install()`.
+    for module in ("jax", "pmap_compat._map.api", "pmap_compat._map", "pmap_compat"):
         undo.callback(after_import(module, functools.partial(wrap, module)))
     return undo
 

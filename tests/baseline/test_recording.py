@@ -50,6 +50,14 @@ def test_each_way_to_pmap_is_seen_once_and_restored():
     assert (jax.pmap, pmap_compat.pmap) == before
 
 
+def test_a_program_may_install_the_shim_itself():
+    def program():
+        with pmap_compat.install():
+            jax.pmap(negate)(ROWS)
+
+    assert calls(watch(program)) == [("negate", 1)]
+
+
 def test_only_top_level_calls_are_stored_and_the_others_are_named():
     def program():
         jax.grad(lambda x: pmap_compat.pmap(negate)(x).sum())(ROWS)

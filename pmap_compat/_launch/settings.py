@@ -1,0 +1,78 @@
+"""What a launched process is to do, as it travels in environment variables."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+
+_VARIABLE = "PMAP_COMPAT_LAUNCH"
+_DEVICE_FLAG = "--xla_force_host_platform_device_count"
+
+
+class Settings(NamedTuple):
+    install: bool = False
+    aliases: bool = False
+    oversubscribe: bool = False
+    strict: bool = False
+    report_spool: str | None = None
+    call_spool: str | None = None
+
+    @classmethod
+    def inherited(cls) -> Settings:
+        fields = json.loads(os.environ.get(_VARIABLE, "{}"))
+        # A child in another environment may have another release of this package.
+        return cls(**{name: fields[name] for name in cls._fields if name in fields})
+
+    def environment(self, base: Mapping[str, str]) -> dict[str, str]:
+        """The variables that pass these settings on. An outer launcher goes on listening."""
+        outer = self.inherited()
+        merged = self._replace(
+            strict=self.strict or outer.strict,
+            report_spool=self.report_spool or outer.report_spool,
+            call_spool=self.call_spool or outer.call_spool,
+        )
+        path = base["PYTHONPATH"].split(os.pathsep) if base.get("PYTHONPATH") else []
+        return {
+            _VARIABLE: json.dumps(merged._asdict()),
+            "PMAP_COMPAT_PREFIX": sys.prefix,
+            "PYTHONPATH": os.pathsep.join(
+                [STARTUP_FOLDER, *(entry for entry in path if not _is_startup_folder(entry))]
+            ),
+        }
+
+
+@contextlib.contextmanager
+def exported(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables, and afterwards restore those that nobody changed meanwhile."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if os.environ.get(name) != variables[name]:
+                continue
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _is_startup_folder(entry: str) -> bool:
+    return entry.endswith(os.path.join("pmap_compat", "_launch", "startup"))
+
+
+def cpu_environment(devices: int, base: Mapping[str, str]) -> dict[str, str]:
+    """The variables that give JAX that many CPU devices, and no other kind."""
+    flags = re.sub(rf"{_DEVICE_FLAG}=\S*", "", base.get("XLA_FLAGS", "")).strip()
+    variables = {"XLA_FLAGS": f"{flags} {_DEVICE_FLAG}={devices}".strip(), "JAX_PLATFORMS": "cpu"}
+    if "JAX_NUM_CPU_DEVICES" in base:  # it would overrule the flag
+        variables["JAX_NUM_CPU_DEVICES"] = str(devices)
+    return variables

@@ -1,0 +1,88 @@
+import argparse
+
+import pytest
+
+from pmap_compat._cli import compare, main, record, run
+from pmap_compat._launch.settings import cpu_environment
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    for name in ("train.py", "train", "-odd.py", "notes.txt"):
+        (tmp_path / name).write_text("# precious\n")
+    monkeypatch.chdir(tmp_path)
+
+
+def parse(command, line):
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    command.configure(parser)
+    return parser.parse_args(line.split())
+
+
+@pytest.mark.parametrize(
+    ("line", "program", "report"),
+    [
+        ("train.py --strict -h -- -m x", "-- train.py --strict -h -- -m x", None),
+        ("-m train -- --report", "-m train -- --report", None),
+        ("-mtrain --aliases", "-m train --aliases", None),
+        ("--cpu-devices 2 -- -odd.py", "-- -odd.py", None),
+        ("--report train.py", "-- train.py", "-"),
+        ("--report train.py config.json", "-- train.py config.json", "-"),
+        ("--report train train.py", "-- train train.py", "-"),
+        ("--report -m train", "-m train", "-"),
+        ("--report out.json train.py", "-- train.py", "out.json"),
+        ("--report=out train.py", "-- train.py", "out"),
+    ],
+)
+def test_the_program_gets_every_word_after_its_name(line, program, report):
+    args = parse(run, line)
+    assert (args.program, args.report) == (program.split(), report)
+    assert not args.strict and not args.aliases
+
+
+@pytest.mark.parametrize("line", ["--rtol 0.5 base train.py x", "base --rtol 0.5 train.py x"])
+def test_options_go_on_either_side_of_the_baseline(line):
+    args = parse(compare, line)
+    assert (args.baseline, args.rtol, args.program) == ("base", 0.5, ["--", "train.py", "x"])
+
+
+def test_all_calls_can_be_recorded():
+    assert parse(record, "base --max-calls all train.py").max_calls is None
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run", "name a script"),
+        ("run -m", "name a script"),
+        ("run absent.py", "no script 'absent.py'"),
+        ("run -m absent.part", "no module 'absent.part'"),
+        ("run --cpu-devices 0 train.py", "above 0"),
+        ("run --cpu-devices 99999 train.py", "limit of 4096"),
+        ("run --alias train.py", "unrecognized arguments: --alias"),
+        ("run --report out train.py", "write --report=out"),
+        ("run --report=train.py train.py", "name of a program"),
+        ("run --report=train train", "is the script"),
+        ("run --report absent/out.json train.py", "does not exist"),
+        ("record train.py", "name BASELINE and then a script"),
+        ("record base --stock --aliases train.py", "need the shim"),
+        ("compare base --rtol nan train.py", "from 0 up"),
+        ("compare base --json train.py train.py", "name of a program"),
+    ],
+)
+def test_a_wrong_call_is_refused_before_anything_runs(line, message, capsys, tmp_path):
+    with pytest.raises(SystemExit) as exit_info:
+        main(line.split())
+    assert exit_info.value.code == 2
+    assert message in capsys.readouterr().err
+    assert {path.read_text() for path in tmp_path.iterdir()} == {"# precious\n"}
+
+
+def test_the_device_count_replaces_an_earlier_one_and_keeps_other_flags():
+    flag = "--xla_force_host_platform_device_count"
+    before = {"XLA_FLAGS": f"{flag}=8 --other=1", "JAX_NUM_CPU_DEVICES": "8"}
+    assert cpu_environment(3, before) == {
+        "XLA_FLAGS": f"--other=1 {flag}=3",
+        "JAX_NUM_CPU_DEVICES": "3",
+        "JAX_PLATFORMS": "cpu",
+    }
