@@ -13,6 +13,10 @@ class DeviceCountError(ValueError):
     """A map's rows do not fit the devices that it may use."""
 
 
+class DeletedArgumentError(ValueError, RuntimeError):
+    """An argument's buffer is gone. The legacy engine raised either type, by where it noticed."""
+
+
 def describe(value: Any) -> str:
     """Such as `float32 of shape (4, 2)`."""
     if not hasattr(value, "shape"):

@@ -8,8 +8,9 @@ from typing import Any
 
 import jax
 
+from pmap_compat._arrays.layout import is_row_sharding
 from pmap_compat._arrays.leaves import abstractify
-from pmap_compat._errors import count, describe
+from pmap_compat._errors import DeletedArgumentError, count, describe
 from pmap_compat._map import prefix
 from pmap_compat._map.options import Options
 
@@ -85,6 +86,24 @@ class Arguments:
             for _ in range(argument.num_leaves)
         ]
         return (*flags, *[False] * kwargs.num_leaves)
+
+    def check_buffers(self, donated: Sequence[bool]) -> None:
+        """Refuse what the runtime would refuse only after starting on some of the devices."""
+        first_use: dict[int, int] = {}
+        for i, leaf in enumerate(self.leaves):
+            if not isinstance(leaf, jax.Array):
+                continue
+            if leaf.is_deleted():
+                raise DeletedArgumentError(
+                    f"pmap: {self.described(i)} has been deleted or donated. Pass the result of "
+                    "the call that took it, or copy it before donating it."
+                )
+            other = first_use.setdefault(id(leaf), i)
+            if other != i and (donated[i] or donated[other]) and is_row_sharding(leaf.sharding):
+                raise DeletedArgumentError(
+                    f"pmap: {self.name(other)} and {self.name(i)} are the same array, and it is "
+                    "donated. Pass a copy, made with jnp.copy, as one of them."
+                )
 
     def name(self, index: int) -> str:
         return self._name_of_path(jax.tree_util.tree_leaves_with_path(self.tree)[index][0])

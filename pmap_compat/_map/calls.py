@@ -73,6 +73,7 @@ class Calls:
         leaves = arguments.leaves
         if closed_over or not tracing.is_top_level():
             return structure.unflatten(rules.bind(body, closed_over + leaves, donated)), None
+        arguments.check_buffers(donated)
         program = compiled_program(body, donated)
         self.bodies.add(body)
         result = structure.unflatten(program(leaves))

@@ -15,6 +15,7 @@ import jax
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from jax.sharding import NamedSharding, PartitionSpec
 
 from pmap_compat._arrays.layout import Device, abstract_row_mesh, device_cache, row_sharding
 from pmap_compat._arrays.transfer import plain_aval
@@ -65,6 +66,9 @@ def _lower(context: Any, *operands: Any, body: Body, **_: Any) -> Any:
     def run(*args: Any) -> list[Any]:
         padded = [staging.pad(x, axis, slots) for x, axis in zip(args, body.in_axes)]
         results = staging.sharded(body, mesh, slots, stacked)(*padded)
+        if slots is not devices.layout(body).spread:
+            # The jit could not describe a result that is split over only some of its devices.
+            results = lax.with_sharding_constraint(results, NamedSharding(mesh, PartitionSpec()))
         return [
             lax.index_in_dim(x, 0, keepdims=False)
             if axis is None

@@ -62,6 +62,7 @@ class _Signature:
                     f"pmap: {name} was compiled for {describe(wanted)}, but called with "
                     f"{arguments.described(i)}. Lower it again for these arguments."
                 )
+        arguments.check_buffers(self.trace.donated)
         return arguments.leaves
 
 
