@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.experimental import checkify
 
 from pmap_compat._jax import find, require
 
@@ -116,16 +117,18 @@ def lower_with_devices(primitive: Any) -> None:
         _needs_devices.add(primitive)
 
 
-def register_checkify(primitive: Any, expand: Callable[..., Any]) -> None:
-    """Checkify `primitive` as the jaxpr that `expand(enabled_errors, operands, **params)` gives."""
+def register_checkify(primitive: Any, run: Callable[..., tuple[Any, Any]]) -> None:
+    """Have checkify call `run(enabled_errors, operands, **params)` for an error and the results."""
 
     def rule(*arguments: Any, **params: Any) -> Any:
         # Releases differ in what they pass before the enabled errors.
         start = next(i for i, a in enumerate(arguments) if isinstance(a, (set, frozenset)))
-        *context, error = arguments[:start]
+        *context, earlier = arguments[:start]
         enabled, *operands = arguments[start:]
-        jaxpr = expand(frozenset(enabled), operands, **params)
-        return _checkify_jaxpr(*context, jaxpr, enabled, error, *operands)
+        error, results = run(frozenset(enabled), operands, **params)
+        check = jax.make_jaxpr(lambda error: checkify.check_error(error))(error)
+        parts = jax.tree_util.tree_leaves(error)
+        return _checkify_jaxpr(*context, check, enabled, earlier, *parts)[0], results
 
     if _checkify_rules is not None:
         _checkify_rules[primitive] = rule

@@ -51,7 +51,7 @@ def _batch(
 
 
 def _checked(errors: frozenset[Any], operands: Sequence[Any], *, body: Body, **_: Any) -> Any:
-    """A jaxpr in which the rows return their errors, and these are checked afterwards."""
+    """Each row returns its error beside its results."""
 
     def with_errors() -> tuple[Body, Any]:
         saved: list[Any] = []
@@ -66,12 +66,8 @@ def _checked(errors: frozenset[Any], operands: Sequence[Any], *, body: Body, **_
 
     derived, structure = body.memo(("checkify", errors), with_errors)
 
-    def run_then_check(*args: Any) -> list[Any]:
-        outputs = bind(derived, args)
-        checkify.check_error(structure.unflatten(outputs[len(body.out_axes) :]))
-        return outputs[: len(body.out_axes)]
-
-    return jax.make_jaxpr(run_then_check)(*operands)
+    outputs = bind(derived, operands)
+    return structure.unflatten(outputs[len(body.out_axes) :]), outputs[: len(body.out_axes)]
 
 
 ad.primitive_jvps[pmap_p] = autodiff.jvp

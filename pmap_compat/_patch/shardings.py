@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax.sharding import NamedSharding
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from pmap_compat._arrays.layout import checked_devices, is_row_sharding, row_sharding
+from pmap_compat._arrays.leaves import is_traced
+from pmap_compat._jax import hooks
 from pmap_compat._patch.ledger import Ledger
 from pmap_compat._patch.names import serve
+
+_ONE_ROW = "pmap_only_row"
 
 
 class _RecognisesOutputs(type):
@@ -45,6 +50,21 @@ class PmapSharding(metaclass=_RecognisesOutputs):
         return row_sharding(listed[:rows], sharded_dim % len(shape))
 
 
+def _is_mapped(sharding: Any) -> bool:
+    return is_row_sharding(sharding) and any(sharding.spec)
+
+
+def _typeof(stock: Callable[..., Any], x: Any) -> Any:
+    """Newer chex asks the type, not the array, whether an output on one device is mapped."""
+    aval = stock(x)
+    if is_traced(x) or not isinstance(x, jax.Array):
+        return aval
+    if not _is_mapped(x.sharding) or x.sharding.num_devices > 1:
+        return aval
+    mesh = jax.sharding.AbstractMesh((1,), (_ONE_ROW,), (jax.sharding.AxisType.Auto,))
+    return aval.update(sharding=NamedSharding(mesh, PartitionSpec()))
+
+
 def restore(ledger: Ledger) -> None:
     stock = vars(NamedSharding)["is_fully_replicated"]
 
@@ -52,7 +72,7 @@ def restore(ledger: Ledger) -> None:
         # Flax and chex take True to mean that there is no mapped axis, even on one device.
         if not stock.__get__(sharding, NamedSharding):
             return False
-        return not (is_row_sharding(sharding) and any(sharding.spec))
+        return not (_is_mapped(sharding) or sharding.mesh.axis_names == (_ONE_ROW,))
 
     def devices(sharding: NamedSharding) -> Any:
         if not is_row_sharding(sharding):
@@ -61,4 +81,5 @@ def restore(ledger: Ledger) -> None:
 
     serve(ledger, "jax.sharding", {"PmapSharding": lambda: PmapSharding}, replace=True)
     ledger.set(NamedSharding, "is_fully_replicated", property(is_fully_replicated))
+    ledger.wrap(hooks.Hook(jax, "typeof"), _typeof)
     ledger.set(NamedSharding, "devices", property(devices))

@@ -1,0 +1,92 @@
+"""The contenders, each behind the same few operations and written as its users would write it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import pmap_compat
+
+
+def rows_on(count: int) -> NamedSharding:
+    return NamedSharding(Mesh(np.array(jax.devices()[:count]), ("i",)), P("i"))
+
+
+class Legacy:
+    """`jax.pmap` of JAX 0.7.2, and, in a process under `install()`, the same code on the shim."""
+
+    def pmap(self, fun: Callable[..., Any], rows: int, **options: Any) -> Callable[..., Any]:
+        return jax.pmap(fun, "i", **options)
+
+    def replicate(self, tree: Any, rows: int) -> Any:
+        return jax.device_put_replicated(tree, jax.devices()[:rows])
+
+    def unreplicate(self, tree: Any) -> Any:
+        return jax.tree.map(lambda x: x[0], tree)
+
+
+class Stock(Legacy):
+    def replicate(self, tree: Any, rows: int) -> Any:
+        sharding = rows_on(rows)
+        return jax.tree.map(lambda x: jax.device_put(jnp.stack([x] * rows), sharding), tree)
+
+
+class Compat:
+    def pmap(self, fun: Callable[..., Any], rows: int, **options: Any) -> Callable[..., Any]:
+        return pmap_compat.pmap(fun, "i", **options)
+
+    def replicate(self, tree: Any, rows: int) -> Any:
+        return pmap_compat.replicate(tree, jax.devices()[:rows])
+
+    def unreplicate(self, tree: Any) -> Any:
+        return pmap_compat.unreplicate(tree)
+
+
+class Floor(Stock):
+    """A hand-written `jit(shard_map)`."""
+
+    def pmap(
+        self,
+        fun: Callable[..., Any],
+        rows: int,
+        static_broadcasted_argnums: tuple[int, ...] = (),
+        donate_argnums: tuple[int, ...] = (),
+    ) -> Callable[..., Any]:
+        static = static_broadcasted_argnums
+
+        def mapped(*args: Any, **kwargs: Any) -> Any:
+            def per_device(shards: Any) -> Any:
+                row, keywords = jax.tree.map(lambda x: jnp.squeeze(x, 0), shards)
+                result = fun(
+                    *(args[i] if i in static else x for i, x in enumerate(row)), **keywords
+                )
+                return jax.tree.map(lambda x: jnp.expand_dims(x, 0), result)
+
+            dynamic = [None if i in static else x for i, x in enumerate(args)]
+            specs = {"in_specs": P("i"), "out_specs": P("i"), "check_vma": False}
+            return jax.shard_map(per_device, mesh=rows_on(rows).mesh, **specs)((dynamic, kwargs))
+
+        return jax.jit(mapped, static_argnums=static, donate_argnums=donate_argnums)
+
+    def unreplicate(self, tree: Any) -> Any:
+        return jax.tree.map(lambda x: x.addressable_data(0).squeeze(0), tree)
+
+
+class Automatic(Floor):
+    """Plain `jit` over a sharded batch, with the collectives left to the compiler."""
+
+
+ENGINES = {
+    "legacy": Legacy,
+    "stock": Stock,
+    "compat": Compat,
+    "install": Legacy,
+    "floor": Floor,
+    "jit": Automatic,
+}

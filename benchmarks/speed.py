@@ -1,0 +1,123 @@
+"""Time pmap_compat beside the legacy engine, stock `jax.pmap` and a hand-written `shard_map`.
+
+    python -m benchmarks.speed --legacy PYTHON [--rounds N] [--only PART,...] [--out FOLDER]
+
+The engines take turns within each round, and a ratio is the median of the rounds' own ratios.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import statistics
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.worker import Worker
+
+
+class Case(NamedTuple):
+    label: str
+    workload: str
+    reference: str
+    engines: str
+    target: float | None = None
+    ours: str = "compat"
+
+
+_ALL = "legacy stock compat floor"
+CASES = [
+    Case("warm call, 1 device, 1 leaf", "one_leaf", "floor", _ALL, 1.25),
+    Case("warm call, fed-back state", "fed_back", "floor", _ALL, 1.10),
+    Case("NumPy inputs", "numpy_inputs", "legacy", _ALL, 1.25),
+    Case("replicate", "replicate", "legacy", "legacy stock compat", 0.40),
+    Case("unreplicate", "unreplicate", "legacy", _ALL, 0.33),
+    Case("x[0] under install()", "unreplicate", "legacy", "legacy stock install", 1.0, "install"),
+    Case("first call", "first_call", "stock", _ALL, 1.10),
+    Case("training loop, small model", "small_loop", "legacy", f"{_ALL} install jit", 1.0),
+    Case("training loop, large model", "large_loop", "legacy", f"{_ALL} install jit", 1.0),
+    Case("alternating signatures", "alternating", "floor", _ALL),
+    Case("static and keyword arguments", "static_and_keyword", "floor", _ALL),
+    Case("pmap(f)(x) built anew", "wrapped_anew", "legacy", "legacy stock compat"),
+    Case("inputs on one device", "one_device_inputs", "legacy", _ALL),
+    Case("inputs on reversed devices", "reversed_inputs", "legacy", "legacy compat"),
+    Case("nested", "nested", "floor", "legacy compat floor", 1.15),
+    Case("nested, against a split result", "nested_against_split", "floor", "compat floor"),
+    Case("oversubscribed", "oversubscribed", "floor", "compat floor", 1.15),
+]
+
+
+def quartiles(values: list[float]) -> list[float]:
+    return statistics.quantiles(values, n=4, method="inclusive")
+
+
+def measure(case: Case, workers: dict[str, Worker], rounds: int) -> dict[str, Any]:
+    engines = case.engines.split()
+    answers: dict[str, list[dict[str, Any]]] = {engine: [] for engine in engines}
+    for number in range(rounds):
+        print(f"\r{case.label}: round {number + 1} of {rounds}\033[K", end="", file=sys.stderr)
+        turn = number % len(engines)
+        for engine in engines[turn:] + engines[:turn]:
+            worker = workers.get(engine, workers["current"])
+            answers[engine].append(worker.measure(case.workload, engine))
+    print("\r\033[K", end="", file=sys.stderr)
+    reference = answers[case.reference]
+    measured = {}
+    for engine, own in answers.items():
+        pairs = list(zip(own, reference))
+        if not all(math.isclose(a["checksum"], b["checksum"], rel_tol=1e-4) for a, b in pairs):
+            sys.exit(f"{case.label}: {engine} computed other values than {case.reference}")
+        measured[engine] = {
+            "jax": own[0]["jax"],
+            "seconds": quartiles([answer["seconds"] for answer in own]),
+            "ratio": quartiles([a["seconds"] / b["seconds"] for a, b in pairs]),
+            "peak_bytes": own[0]["peak_bytes"],
+        }
+    return case._asdict() | {"engines": measured}
+
+
+def summary(result: dict[str, Any]) -> str:
+    engines = result["engines"]
+    low, median, high = engines[result["ours"]]["ratio"]
+    line = f"{result['label']:32} {median:5.2f} ({low:.2f}-{high:.2f}) x {result['reference']:6}"
+    if result["target"]:
+        line += f" {'within' if median <= result['target'] else 'ABOVE'} {result['target']:.2f}"
+    times = (f"{name} {own['seconds'][1] * 1e3:.3g}" for name, own in engines.items())
+    line = f"{line:72} ms: {', '.join(times)}"
+    if peak := engines[result["ours"]]["peak_bytes"]:
+        line += f"; peak memory {peak / engines[result['reference']]['peak_bytes']:.2f} x"
+    return line
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--legacy", required=True, help="an interpreter with JAX 0.7.2")
+    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--only", default="", help="comma-separated parts of workload names")
+    parser.add_argument("--out", type=Path, help="a folder for the JSON and the chart")
+    args = parser.parse_args()
+    results = []
+    with (
+        Worker(args.legacy) as legacy,
+        Worker(sys.executable) as current,
+        Worker(sys.executable, install=True) as installed,
+    ):
+        workers = {"legacy": legacy, "current": current, "install": installed}
+        for case in CASES:
+            if any(part in case.workload for part in args.only.split(",")):
+                rounds = max(3, args.rounds // 3) if case.workload == "first_call" else args.rounds
+                results.append(measure(case, workers, rounds))
+                print(summary(results[-1]), flush=True)
+    if args.out:
+        from benchmarks import chart
+
+        version = results[0]["engines"][results[0]["ours"]]["jax"]
+        args.out.mkdir(parents=True, exist_ok=True)
+        (args.out / f"speed-{version}.json").write_text(json.dumps(results, indent=1) + "\n")
+        chart.draw(results, version, args.out / f"speed-{version}.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,221 @@
+"""The work that is timed. Each function sets up one engine and returns a `Task`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from benchmarks.engines import Automatic, Floor, rows_on
+
+DEVICES, LEAVES = 8, 100
+
+
+class Task(NamedTuple):
+    run: Callable[[Any], Any]  # timed, together with waiting for its result
+    prepare: Callable[[], Any] = lambda: None  # not timed; its result goes to `run`
+    operations: int = 1
+    peak_bytes: int | None = None
+
+
+def host_tree(*rows: int, leaves: int = LEAVES) -> dict[str, np.ndarray]:
+    return {f"p{i}": np.full((*rows, 16, 16), i, np.float32) for i in range(leaves)}
+
+
+def increment(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x + 1, tree)
+
+
+def _repeated(step: Callable[[Any], Any], start: Any, times: int, feed_back: bool = True) -> Task:
+    def run(_: None) -> Any:
+        state = start
+        for _ in range(times):
+            state = step(state if feed_back else start)
+        return state
+
+    return Task(run, operations=times)
+
+
+def one_leaf(engine: Any) -> Task:
+    step = engine.pmap(lambda x: x + 1, 1)
+    return _repeated(step, step(np.zeros((1, 4), np.float32)), 3000)
+
+
+def fed_back(engine: Any, leaves: int = LEAVES, rows: int = DEVICES) -> Task:
+    step = engine.pmap(increment, rows)
+    return _repeated(step, step(host_tree(rows, leaves=leaves)), 30)
+
+
+def numpy_inputs(engine: Any) -> Task:
+    return _repeated(engine.pmap(increment, DEVICES), host_tree(DEVICES), 10, feed_back=False)
+
+
+def one_device_inputs(engine: Any) -> Task:
+    tree = jax.tree.map(jnp.asarray, host_tree(DEVICES))
+    return _repeated(engine.pmap(increment, DEVICES), tree, 3, feed_back=False)
+
+
+def reversed_inputs(engine: Any) -> Task:
+    tree = engine.pmap(increment, DEVICES, devices=jax.devices()[::-1])(host_tree(DEVICES))
+    return _repeated(engine.pmap(increment, DEVICES), tree, 3, feed_back=False)
+
+
+def alternating(engine: Any) -> Task:
+    step = engine.pmap(increment, DEVICES)
+    pair = step(host_tree(DEVICES)), step(host_tree(DEVICES, 2))
+    return _repeated(lambda both: (step(both[1]), step(both[0])), pair, 15)._replace(operations=30)
+
+
+def static_and_keyword(engine: Any) -> Task:
+    def scaled(tree: Any, factor: int, *, offset: Any) -> Any:
+        return jax.tree.map(lambda x: x * factor + offset, tree)
+
+    step = engine.pmap(scaled, DEVICES, static_broadcasted_argnums=(1,))
+    offset = engine.pmap(increment, DEVICES)(np.zeros(DEVICES, np.float32))
+    start = step(host_tree(DEVICES), 1, offset=offset)
+    return _repeated(lambda tree: step(tree, 1, offset=offset), start, 30)
+
+
+def wrapped_anew(engine: Any) -> Task:
+    start = engine.pmap(increment, DEVICES)(host_tree(DEVICES))
+    return _repeated(lambda tree: engine.pmap(increment, DEVICES)(tree), start, 15)
+
+
+def replicate(engine: Any, leaves: int = LEAVES, rows: int = DEVICES) -> Task:
+    tree = jax.tree.map(jnp.asarray, host_tree(leaves=leaves))
+    return Task(lambda _: engine.replicate(tree, rows))
+
+
+def unreplicate(engine: Any, leaves: int = LEAVES, rows: int = DEVICES) -> Task:
+    step = engine.pmap(increment, rows)
+    state = step(host_tree(rows, leaves=leaves))
+    return Task(engine.unreplicate, prepare=lambda: step(state))  # An array caches its shards.
+
+
+def _model(layers: int, width: int, batch: int) -> tuple[Any, Any]:
+    rng = np.random.default_rng(0)
+
+    def draw(*shape: int) -> np.ndarray:
+        return rng.normal(0, width**-0.5, shape).astype(np.float32)
+
+    params = [{"w": draw(width, width), "b": draw(width)} for _ in range(layers)]
+    return params, (draw(DEVICES, batch, width), draw(DEVICES, batch, width))
+
+
+def _train_step(params: Any, batch: Any, average: Callable[[Any], Any]) -> Any:
+    def loss(params: Any) -> Any:
+        x, y = batch
+        for layer in params:
+            x = x + jnp.tanh(x @ layer["w"] + layer["b"]) / len(params)
+        return jnp.mean((x - y) ** 2)
+
+    value, grads = average(jax.value_and_grad(loss)(params))
+    return jax.tree.map(lambda p, g: p - 0.1 * g, params, grads), {"loss": value}
+
+
+_pmean = functools.partial(lax.pmean, axis_name="i")
+
+
+def first_call(engine: Any) -> Task:
+    params, batch = _model(LEAVES // 2, 16, 4)
+    stacked = jax.tree.map(lambda x: np.stack([x] * DEVICES), params)
+    scales = iter(range(1, 10**6))
+
+    def run(_: None) -> Any:
+        # A new constant each time, or a compilation cache would answer.
+        scale = 1 + next(scales) * 2.0**-22
+        fresh = engine.pmap(lambda p, b: _train_step(p, (b[0] * scale, b[1]), _pmean), DEVICES)
+        return fresh(stacked, batch)
+
+    return Task(run)
+
+
+def _loop(engine: Any, layers: int, width: int, batch_size: int, steps: int) -> Task:
+    params, batch = _model(layers, width, batch_size)
+    if isinstance(engine, Automatic):
+        rows = rows_on(DEVICES)
+        whole = NamedSharding(rows.mesh, P())
+        plain = functools.partial(_train_step, average=lambda x: x)
+        step = jax.jit(plain, in_shardings=(whole, rows), out_shardings=whole, donate_argnums=0)
+        start, read = (lambda: jax.device_put(params, whole)), (lambda tree: tree)
+    else:
+        mapped = functools.partial(_train_step, average=_pmean)
+        step = engine.pmap(mapped, DEVICES, donate_argnums=(0,))
+        start, read = (lambda: engine.replicate(params, DEVICES)), engine.unreplicate
+
+    def run(state: Any) -> Any:
+        for number in range(steps):
+            state, metrics = step(state, batch)
+            loss = float(read(metrics)["loss"])
+            if number % 10 == 9:
+                saved = jax.tree.map(np.array, read(state))
+        return loss, saved
+
+    return Task(run, prepare=start, operations=steps)
+
+
+def small_loop(engine: Any) -> Task:
+    return _loop(engine, LEAVES // 2, 16, 4, steps=20)
+
+
+def large_loop(engine: Any) -> Task:
+    return _loop(engine, 4, 512, 128, steps=10)
+
+
+def _peak_bytes(function: Any, *args: Any) -> int:
+    use = function.lower(*args).compile().memory_analysis()
+    return use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
+
+
+def _layer(x: Any) -> Any:
+    return jnp.tanh(x @ x / len(x))
+
+
+def _nested(engine: Any, split_result: bool) -> Task:
+    def inner(x: Any) -> Any:
+        return _layer(x) + lax.pmean(x, "j") - lax.pmean(x, "i")
+
+    if isinstance(engine, Floor):
+        spec = P("i", "j") if split_result else P("i")
+
+        def per_device(x: Any) -> Any:
+            if split_result:
+                return inner(x[0, 0])[None, None]
+            return lax.all_gather(inner(x[0, lax.axis_index("j")]), "j")[None]
+
+        mesh = Mesh(np.array(jax.devices()).reshape(2, 4), ("i", "j"))
+        specs = {"in_specs": spec, "out_specs": spec, "check_vma": False}
+        step = jax.jit(jax.shard_map(per_device, mesh=mesh, **specs))
+    else:
+        import pmap_compat
+
+        step = pmap_compat.pmap(pmap_compat.pmap(inner, "j"), "i")
+    start = step(np.ones((2, 4, 128, 128), np.float32))
+    return _repeated(step, start, 30)._replace(peak_bytes=_peak_bytes(step, start))
+
+
+def nested(engine: Any) -> Task:
+    """Both give each outer row whole on its devices, as the legacy engine did."""
+    return _nested(engine, split_result=False)
+
+
+def nested_against_split(engine: Any) -> Task:
+    """The hand-written one leaves its result split over both axes, and so skips a gather."""
+    return _nested(engine, split_result=True)
+
+
+def oversubscribed(engine: Any) -> Task:
+    if isinstance(engine, Floor):
+        specs = {"in_specs": P("i"), "out_specs": P("i")}
+        step = jax.jit(jax.shard_map(jax.vmap(_layer), mesh=rows_on(DEVICES).mesh, **specs))
+    else:
+        step = engine.pmap(_layer, DEVICES, oversubscribe=True)
+    start = step(np.ones((256, 32, 32), np.float32))
+    return _repeated(step, start, 60)._replace(peak_bytes=_peak_bytes(step, start))
