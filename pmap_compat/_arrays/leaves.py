@@ -10,6 +10,7 @@ import numpy as np
 
 from pmap_compat._errors import describe
 from pmap_compat._jax import tracing
+from pmap_compat._jax.buffers import ArrayImpl
 
 abstractify: Callable[[Any], Any] = jax.api_util.shaped_abstractify
 
@@ -19,10 +20,12 @@ def is_traced(value: Any) -> bool:
 
 
 def is_key(value: Any) -> bool:
+    if type(value) is ArrayImpl:
+        return False
     dtype = getattr(value, "dtype", None)
-    return not isinstance(dtype, np.dtype | None) and jax.dtypes.issubdtype(
-        dtype, jax.dtypes.prng_key
-    )
+    if dtype is None or isinstance(dtype, np.dtype):
+        return False
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def on_raw_data(function: Callable[[Any], Any], value: Any) -> Any:
@@ -78,7 +81,7 @@ class Leaves:
 
     def axis(self, index: int, axis: int) -> int:
         """`axis` counted from the front of the leaf, which must have it."""
-        rank = np.ndim(self.originals[index])
+        rank = len(getattr(self.originals[index], "shape", ()))
         if not -rank <= axis < rank:
             raise self.error(
                 index,

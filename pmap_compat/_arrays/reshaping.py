@@ -46,7 +46,7 @@ def reshape_onto(
 
 
 def reshaped_on_one_device(x: jax.Array, shape: Shape, device: Any) -> jax.Array:
-    whole = place(x, jax.sharding.SingleDeviceSharding(device))
+    whole = place(x, buffers.single_device_sharding(device))
     return apply_in_batches(_reshape, [whole], [shape])[0]
 
 

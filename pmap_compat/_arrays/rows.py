@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 
-from pmap_compat._arrays.layout import device_cache
+from pmap_compat._arrays.layout import device_cache, is_row_sharding
 from pmap_compat._arrays.leaves import Leaves, is_traced
-from pmap_compat._arrays.transfer import apply_in_batches, blocks
-from pmap_compat._jax import buffers, tracing
+from pmap_compat._arrays.transfer import apply_in_batches, blocks, plain_aval
+from pmap_compat._jax import buffers, dispatch, tracing
 
 
 def unreplicate(tree: Any, *, axis: int = 0, check: bool = False) -> Any:
@@ -23,37 +25,51 @@ def unreplicate(tree: Any, *, axis: int = 0, check: bool = False) -> Any:
     ValueError that names each leaf whose rows differ; NaNs in the same places count as equal.
     """
     leaves = Leaves(tree, "unreplicate")
-    axes = [leaves.axis(i, axis) for i in range(len(leaves.data))]
     if check:
-        _check_replicas(leaves, axes)
-    results, shards = list(leaves.data), {}
-    for i, (x, along) in enumerate(zip(leaves.data, axes)):
-        if x.shape[along] == 0:
+        _check_replicas(leaves, axis)
+    results, shards, axes, positions = list(leaves.data), [], [], []
+    for i, x in enumerate(leaves.data):
+        along = leaves.axis(i, axis)
+        if type(x) is buffers.ArrayImpl and (
+            read := _first_shard_reader(x.sharding, x.aval, along)
+        ):
+            shards.append(read(x))
+            axes.append(along)
+            positions.append(i)
+        elif x.shape[along] == 0:
             raise leaves.error(i, f"which has no rows along axis {axis}.")
-        if is_traced(x):
+        elif is_traced(x):
             results[i] = lax.index_in_dim(x, 0, along, keepdims=False)
-        elif not isinstance(x, jax.Array):
-            results[i] = _from_host(np.take(x, 0, along))
-        elif (position := _first_whole_row(x.sharding, x.shape, along)) is not None:
-            shards[i] = buffers.shard_at(x, position)
         else:
             results[i] = _from_host(np.take(local_part(leaves, i, along), 0, along))
-    taken = apply_in_batches(_first_rows, list(shards.values()), [axes[i] for i in shards])
-    for i, row in zip(shards, taken):
-        results[i] = buffers.uncommitted(row)
+    for i, row in zip(positions, apply_in_batches(_first_rows, shards, axes)):
+        results[i] = row
     return leaves.rebuild(results)
 
 
+@dispatch.uncommitted_results
 @functools.partial(jax.jit, static_argnums=1)
 def _first_rows(arrays: list[jax.Array], axes: tuple[int, ...]) -> list[jax.Array]:
     return [lax.index_in_dim(x, 0, axis, keepdims=False) for x, axis in zip(arrays, axes)]
 
 
 @device_cache
-def _first_whole_row(sharding: Any, shape: tuple[int, ...], axis: int) -> int | None:
-    position, extent = blocks(sharding, shape)[0]
-    is_whole = all(len(part) == n for i, (part, n) in enumerate(zip(extent, shape)) if i != axis)
-    return position if is_whole else None
+def _first_shard_reader(sharding: Any, aval: Any, axis: int) -> Callable[[Any], jax.Array] | None:
+    """How to get the shard that starts with the first row, if one holds that row whole."""
+    position, extent = blocks(sharding, aval.shape)[0]
+    sizes = enumerate(zip(extent, aval.shape))
+    if not extent[axis] or any(len(part) < size for i, (part, size) in sizes if i != axis):
+        return None
+    return shard_reader(sharding, aval, position)
+
+
+@device_cache
+def shard_reader(sharding: Any, aval: Any, position: int) -> Callable[[Any], jax.Array]:
+    if position or not is_row_sharding(sharding) or sharding.num_devices == 1 or aval.size == 0:
+        return lambda x: buffers.shard_at(x, position)
+    shard_aval = plain_aval(sharding.shard_shape(aval.shape), aval.dtype, aval.weak_type)
+    replicated = sharding.update(spec=PartitionSpec())
+    return lambda x: buffers.first_shard(x, shard_aval, replicated)
 
 
 def _from_host(row: Any) -> Any:
@@ -87,9 +103,10 @@ def local_part(leaves: Leaves, index: int, axis: int) -> np.ndarray:
     return local
 
 
-def _check_replicas(leaves: Leaves, axes: list[int]) -> None:
+def _check_replicas(leaves: Leaves, mapped: int) -> None:
     differences = []
-    for i, axis in enumerate(axes):
+    for i in range(len(leaves.data)):
+        axis = leaves.axis(i, mapped)
         if is_traced(leaves.data[i]):
             raise leaves.error(i, "a traced value, which check=True cannot compare. Check outside.")
         rows = np.moveaxis(local_part(leaves, i, axis), axis, 0)

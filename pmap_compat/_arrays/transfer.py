@@ -43,7 +43,7 @@ def equivalent(source: Any, target: Any, ndim: int) -> bool:
     """Whether both shardings put the same parts of an array in the same memories."""
     if source.memory_kind != target.memory_kind or source.device_set != target.device_set:
         return False
-    if isinstance(source, jax.sharding.SingleDeviceSharding):
+    if source.num_devices == 1:
         return True
     return type(source).__name__ != "PmapSharding" and source.is_equivalent_to(target, ndim)
 
@@ -57,25 +57,65 @@ def plain_aval(shape: tuple[int, ...], dtype: Any, weak_type: bool = False) -> A
 def place(value: Any, sharding: Any) -> jax.Array:
     """`value` under a fully addressable `sharding`. The result may share its buffers."""
     if type(value) is np.ndarray and value.dtype.kind in "fiubc":
-        aval, devices, indices = _host_plan(
-            sharding, value.shape, value.dtype, jax.config.jax_enable_x64
-        )
-        return buffers.assemble(aval, sharding, [value[index] for index in indices], devices)
-    if isinstance(value, jax.Array) and value.sharding is sharding:
-        return value
+        aval = _host_aval(value.shape, value.dtype, jax.config.jax_enable_x64)
+        return _from_host(value, aval, sharding, copy=False)
+    if type(value) is buffers.ArrayImpl:
+        if value.sharding is sharding:
+            return value
+        if move := _direct_move(value.sharding, sharding, value.aval):
+            return move(value)
     if getattr(value, "dtype", None) == jax.dtypes.float0:
         return value  # It has no data, and exists only on the host.
     with tracing.without_mesh():
         return on_raw_data(lambda data: buffers.reshard(data, sharding), value)
 
 
+def _from_host(value: np.ndarray, aval: Any, sharding: Any, copy: bool) -> jax.Array:
+    devices, indices = _parts(sharding, value.shape)
+    return buffers.assemble(aval, sharding, [value[index] for index in indices], devices, copy)
+
+
 @device_cache
-def _host_plan(
-    sharding: Any, shape: tuple[int, ...], dtype: Any, x64: bool
-) -> tuple[Any, list[Device], list[Any]]:
+def _host_aval(shape: tuple[int, ...], dtype: Any, x64: bool) -> Any:
+    return plain_aval(shape, jax.dtypes.canonicalize_dtype(dtype))
+
+
+@device_cache
+def _parts(sharding: Any, shape: tuple[int, ...]) -> tuple[list[Device], list[Any]]:
     indices = sharding.addressable_devices_indices_map(shape)
-    aval = plain_aval(shape, jax.dtypes.canonicalize_dtype(dtype))
-    return aval, list(indices), [index or ... for index in indices.values()]
+    return list(indices), [index or ... for index in indices.values()]
+
+
+@device_cache
+def _direct_move(source: Any, target: Any, aval: Any) -> Callable[[Any], jax.Array] | None:
+    """A quicker way than JAX's general one, which plans each move anew or compiles a slicer."""
+    if source.memory_kind != target.memory_kind or equivalent(source, target, aval.ndim):
+        return None
+    if target.is_fully_replicated or not source.is_fully_addressable or aval.size == 0:
+        return None
+    aval = plain_aval(aval.shape, aval.dtype, aval.weak_type)
+    devices, indices = _parts(target, aval.shape)
+    if source.num_devices == 1 and all(d.platform == "cpu" for d in source.device_set):
+        if aval.dtype.kind not in "fiubc" or aval.dtype != jax.dtypes.canonicalize_dtype(
+            aval.dtype
+        ):
+            return None
+
+        def slice_on_host(x: jax.Array) -> jax.Array:
+            with jax.transfer_guard("allow"):  # A CPU array is host memory already.
+                return _from_host(np.asarray(x), aval, target, copy=True)
+
+        return slice_on_host
+    held = {block.extent: block.position for block in blocks(source, aval.shape)}
+    positions = [held.get(extent_of(index, aval.shape)) for index in indices]
+    if None in positions:
+        return None
+
+    def send_shards(x: jax.Array) -> jax.Array:
+        shards = buffers.all_shards(x)
+        return buffers.assemble(aval, target, [shards[p] for p in positions], devices)  # type: ignore[index]
+
+    return send_shards
 
 
 def on_one_device(array: Any, device: Device) -> Any:
@@ -88,7 +128,7 @@ def on_one_device(array: Any, device: Device) -> Any:
                 f"An array of shape {array.shape} spans several processes, so this one cannot "
                 "read it whole. Take this process's part with pmap_compat.to_host_local."
             )
-        return place(array, jax.sharding.SingleDeviceSharding(device))
+        return place(array, buffers.single_device_sharding(device))
     return array
 
 
@@ -98,7 +138,7 @@ def apply_in_batches(
     """Run the jitted `program(arrays, statics)` once per device, rather than once per array."""
     by_placement: dict[Any, list[int]] = {}
     for i, array in enumerate(arrays):
-        by_placement.setdefault(getattr(array, "sharding", None), []).append(i)
+        by_placement.setdefault(array.sharding, []).append(i)
     results: list[Any] = [None] * len(arrays)
     with tracing.eagerly():
         for members in by_placement.values():

@@ -8,13 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from pmap_compat._jax import find
+from pmap_compat._jax import VERSION, find
 
 ArrayImpl = find("array:ArrayImpl")
 _batched_put = find("lib:xla_client.batched_device_put")
 _shard_args = find("interpreters.pxla:shard_args")
 _reuse_input = find("lib:xla_client.ArrayCopySemantics.REUSE_INPUT")
 _relabel = find("array:ArrayImpl._rewrap_with_aval_and_sharding")
+_any_shard = find("array:ArrayImpl._fully_replicated_shard")
 _shards = find("array:ArrayImpl._arrays")
 
 
@@ -25,6 +26,34 @@ def shard_at(array: jax.Array, position: int) -> jax.Array:
     return array._arrays[position]  # type: ignore[attr-defined]
 
 
+def all_shards(array: jax.Array) -> list[jax.Array]:
+    if _shards is None:
+        return [shard.data for shard in array.addressable_shards]
+    return array._arrays  # type: ignore[attr-defined]
+
+
+def first_shard(array: jax.Array, shard_aval: Any, replicated: Any) -> jax.Array:
+    """Shard 0, without making an array of every other one: half the cost on 8 devices.
+
+    `replicated` is a replicated sharding over the same devices, in the same order.
+    """
+    if _relabel is None or _any_shard is None:
+        return shard_at(array, 0)
+    if VERSION < (0, 12):  # Later releases check that the array is replicated.
+        return _any_shard(array)
+    return _any_shard(_relabel(array, shard_aval, replicated))
+
+
+def single_device_sharding(device: Any) -> Any:
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    return (make or jax.sharding.SingleDeviceSharding)(device)
+
+
+def is_single_device_sharding(sharding: Any) -> bool:
+    """Not the same as having one device: a mesh may have just one."""
+    return type(sharding).__name__ == "SingleDeviceSharding"
+
+
 def uncommitted(array: jax.Array) -> jax.Array:
     """A single-device array's buffer, free to move to wherever it is next used."""
     if ArrayImpl is None:
@@ -33,12 +62,14 @@ def uncommitted(array: jax.Array) -> jax.Array:
     return ArrayImpl(aval, array.sharding, [array], committed=False, _skip_checks=True)
 
 
-def assemble(aval: Any, sharding: Any, shards: Sequence[Any], devices: Sequence[Any]) -> jax.Array:
+def assemble(
+    aval: Any, sharding: Any, shards: Sequence[Any], devices: Sequence[Any], copy: bool = False
+) -> jax.Array:
     """An array from one NumPy or single-device shard per addressable device, in one transfer."""
     if _batched_put is None:
-        placed = jax.device_put(list(shards), list(devices))
+        placed = jax.device_put(list(shards), list(devices), may_alias=not copy)
         return jax.make_array_from_single_device_arrays(aval.shape, sharding, placed)
-    return _batched_put(aval, sharding, shards, devices, True)
+    return _batched_put(aval, sharding, shards, devices, True, copy)
 
 
 def assemble_in_place(

@@ -10,7 +10,8 @@ from typing import Any
 
 import jax
 
-from pmap_compat._jax import find
+from pmap_compat._jax import LEGACY_ENGINE_IS_DEFAULT, find
+from pmap_compat._jax.buffers import uncommitted
 
 _cpp_function = find("lib:_jax.pjit")
 _CacheKeys = find("interpreters.pxla:JitGlobalCppCacheKeys")
@@ -61,7 +62,9 @@ def cached_dispatch(
 
 def _shortcuts_work() -> bool:
     pieces = _cpp_function, _CacheKeys, _registry
-    return None not in pieces and getattr(_Shortcut, "_fields", None) == _SHORTCUT_FIELDS
+    if LEGACY_ENGINE_IS_DEFAULT or None in pieces:
+        return False
+    return getattr(_Shortcut, "_fields", None) == _SHORTCUT_FIELDS
 
 
 def shortcut(compiled: Any, in_shardings: Sequence[Any], result: Any) -> Any:
@@ -90,11 +93,25 @@ def shortcut(compiled: Any, in_shardings: Sequence[Any], result: Any) -> Any:
         shardings,
         [array.sharding for array in arrays],
         [array.aval for array in arrays],
-        [True] * len(arrays),
+        [array._committed for array in arrays],
         [True] * len(shardings),
         layouts,
         constants,
     )
+
+
+def uncommitted_results(jitted: Any) -> Callable[..., list[jax.Array]]:
+    """`jitted(arrays, statics)` for arrays on one device, with results that are free to move."""
+
+    def miss(arrays: list[jax.Array], statics: Any) -> tuple[Any, Any]:
+        # Uncommitted arguments would move to the default device, unlike a shortcut's.
+        if not _shortcuts_work() or not all(array.committed for array in arrays):
+            return list(map(uncommitted, jitted(arrays, statics))), None
+        compiled = jitted.lower(arrays, statics).compile()
+        results = list(map(uncommitted, compiled(arrays)))
+        return results, shortcut(compiled, [array.sharding for array in arrays], results)
+
+    return cached_dispatch(jitted.__name__, miss, [1], jax.device_put)
 
 
 def _constants(compiled: Any) -> list[Any]:

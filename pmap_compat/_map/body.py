@@ -28,6 +28,7 @@ class Axis(NamedTuple):
     local_size: int
     devices: tuple[Device, ...] | None
     backend: Any
+    platform: str
     size_was_given: bool
     oversubscribe: bool
     source: str  # the argument that gave the size, for error messages

@@ -58,6 +58,7 @@ def mapped_axis(options: Options, local_size: int, source: str) -> Axis:
         local_size=local_size,
         devices=devices,
         backend=options.backend,
+        platform=pool[0].platform,
         size_was_given=options.axis_size is not None,
         oversubscribe=options.oversubscribe,
         source=source,

@@ -5,6 +5,7 @@ This runs last, after differentiation and batching, so custom rules no longer ma
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from jax.sharding import NamedSharding
 
 from pmap_compat._arrays.leaves import on_raw_data
 from pmap_compat._jax import tracing
-from pmap_compat._map import collectives, packed, spread, survey
+from pmap_compat._map import collectives, combining, packed, spread, survey
 from pmap_compat._map.body import Body, struct, with_axis
 from pmap_compat._map.scope import Scope
 
@@ -36,15 +37,17 @@ def evaluate(jaxpr: Any, args: Sequence[Any], scope: Scope) -> list[Any]:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
     mesh = jax.sharding.get_abstract_mesh()
-    for equation in inner.eqns:
-        operands = [read(atom) for atom in equation.invars]
+    for run in combining.runs(inner.eqns, scope.combined_reductions):
+        equation, apply = run[0], _apply if len(run) == 1 else combining.reduce_together
+        operands = [read(atom) for member in run for atom in member.invars]
+        results = [variable for member in run for variable in member.outvars]
         # The equation's context has its settings, but also the empty mesh it was traced under.
         with (
             tracing.origin_of(equation),
             equation.ctx.manager,
             jax.sharding.use_abstract_mesh(mesh),
         ):
-            values.update(zip(equation.outvars, _apply(equation, operands, scope)))
+            values.update(zip(results, apply(equation, operands, scope)))
     return [read(atom) for atom in inner.outvars]
 
 
@@ -127,7 +130,7 @@ def _inner_map(body: Body, operands: Sequence[Any], outer: Scope) -> list[Any]:
 
 def _one_row_at_a_time(equation: Any, operands: Sequence[Any], scope: Scope) -> Sequence[Any]:
     """Loop over a device's rows where `vmap` would change the meaning; padding has no effects."""
-    alone = Scope(scope.mesh, ())
+    alone = dataclasses.replace(scope, axes=())
 
     def run(*operands: Any) -> list[Any]:
         return list(_apply(equation, list(operands), alone))

@@ -147,7 +147,7 @@ def _own_copy(x: jax.Array) -> Any:
 
 def _survives_donation(x: jax.Array, axis: int | None, sharding: Any) -> bool:
     """Whether the legacy engine left `x` alive although placing it here may share its buffers."""
-    if isinstance(x.sharding, jax.sharding.SingleDeviceSharding):
+    if buffers.is_single_device_sharding(x.sharding):
         return axis is not None and len(sharding.mesh.devices) == 1
     return not equivalent(x.sharding, sharding, x.ndim)
 

@@ -17,10 +17,11 @@ from pmap_compat._map.spread import Spread
 @dataclasses.dataclass(frozen=True)
 class Scope:
     mesh: Any
+    combined_reductions: int  # see combining.limit
     axes: tuple[tuple[Hashable, Spread], ...]  # outermost first
 
     def extended(self, name: Hashable, spread: Spread) -> Scope:
-        return Scope(self.mesh, (*self.axes, (name, spread)))
+        return dataclasses.replace(self, axes=(*self.axes, (name, spread)))
 
     @property
     def copies(self) -> int:

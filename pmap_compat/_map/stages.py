@@ -123,11 +123,11 @@ class Traced(_Stage, jax.stages.Traced):  # type: ignore[misc]
             return Lowered(dispatch.lower(self._wrapped, **options), self._signature)
 
     def _platforms(self) -> tuple[str] | None:
-        axis = self._signature.trace.body.axis
+        body = self._signature.trace.body
         try:
-            devices.layout(self._signature.trace.body)
+            devices.layout(body)
         except DeviceCountError:
-            return (jax.devices(axis.backend)[0].platform,)
+            return (body.axis.platform,)
         return None
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from pmap_compat._arrays.layout import row_spec
-from pmap_compat._map import interpreter, survey
+from pmap_compat._map import combining, interpreter, survey
 from pmap_compat._map.body import Axes, Body
 from pmap_compat._map.scope import Scope
 from pmap_compat._map.spread import Spread
@@ -19,7 +19,7 @@ from pmap_compat._map.spread import Spread
 
 def sharded(body: Body, mesh: Any, slots: Spread, out_axes: Axes) -> Callable[..., Any]:
     """A function of flat arrays whose mapped axes have one entry per slot, padding included."""
-    scope = Scope(mesh, ((body.axis.name, slots),))
+    scope = Scope(mesh, combining.limit(body), ((body.axis.name, slots),))
     jaxpr = survey.plain_jaxpr(body)
 
     def one_row(*row: Any) -> list[Any]:

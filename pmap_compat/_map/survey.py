@@ -25,6 +25,7 @@ class Survey(NamedTuple):
     has_groups: bool = False
     is_pinned: bool = False  # mentions a device or a mesh of its own
     is_serial: bool = False  # has to run one row at a time
+    equations: int = 0
 
     @property
     def needs_rewriting(self) -> bool:
@@ -40,6 +41,7 @@ class Survey(NamedTuple):
             self.has_groups or other.has_groups,
             self.is_pinned or other.is_pinned,
             self.is_serial or other.is_serial,
+            self.equations + other.equations,
         )
 
 
@@ -53,7 +55,7 @@ def of_jaxpr(jaxpr: Any) -> Survey:
         found = _NOTHING
         for equation in jaxpr.eqns:
             found = found.merged(of_equation(equation))
-        _surveyed[jaxpr] = found
+        found = _surveyed[jaxpr] = found._replace(equations=found.equations + len(jaxpr.eqns))
     return found
 
 

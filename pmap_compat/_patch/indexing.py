@@ -12,8 +12,9 @@ from jax import lax
 from pmap_compat import _events
 from pmap_compat._arrays.layout import device_cache, is_row_sharding
 from pmap_compat._arrays.leaves import on_raw_data
+from pmap_compat._arrays.rows import shard_reader
 from pmap_compat._arrays.transfer import blocks
-from pmap_compat._jax import buffers, hooks, tracing
+from pmap_compat._jax import dispatch, hooks, tracing
 from pmap_compat._patch.ledger import Ledger
 
 
@@ -36,7 +37,8 @@ def _getitem(stock: Callable[..., Any], x: Any, index: Any) -> Any:
     (position, offset), keep_axis = holders[row[0]], row[1]
 
     def read(data: jax.Array) -> jax.Array:
-        return buffers.uncommitted(_take(buffers.shard_at(data, position), axis, offset, keep_axis))
+        shard = shard_reader(data.sharding, data.aval, position)(data)  # type: ignore[attr-defined]
+        return _take([shard], (axis, offset, keep_axis))[0]
 
     if tracing.is_top_level() and not tracing.has_mesh_context():
         return on_raw_data(read, x)
@@ -83,8 +85,8 @@ def _is_whole(part: slice) -> bool:
     return part.start is None and part.stop is None and part.step is None
 
 
-@functools.partial(jax.jit, static_argnums=(1, 3))
-def _take(shard: jax.Array, axis: int, offset: int, keep_axis: bool) -> jax.Array:
-    if shard.shape[axis] == 1:
-        return lax.index_in_dim(shard, 0, axis, keep_axis)
-    return lax.dynamic_index_in_dim(shard, offset, axis, keep_axis)
+@dispatch.uncommitted_results
+@functools.partial(jax.jit, static_argnums=1)
+def _take(shards: list[jax.Array], where: tuple[int, int, bool]) -> list[jax.Array]:
+    axis, offset, keep_axis = where
+    return [lax.index_in_dim(shard, offset, axis, keep_axis) for shard in shards]

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding
 
 from pmap_compat._arrays.layout import is_row_sharding
-from pmap_compat._jax import hooks
+from pmap_compat._jax import buffers, hooks
 from pmap_compat._patch.ledger import Ledger
 
 
@@ -41,7 +41,8 @@ def _yield_to_arguments(stock: Callable[..., Any], shardings: Iterable[Any], *re
     entries = list(shardings)
     # Only for these two classes does jit go on to label its results by the argument's devices.
     if any(
-        kind.name == "ARG_SHARDING" and type(sharding) in (NamedSharding, SingleDeviceSharding)
+        kind.name == "ARG_SHARDING"
+        and (type(sharding) is NamedSharding or buffers.is_single_device_sharding(sharding))
         for sharding, kind, _ in entries
     ):
         entries = [entry for entry in entries if not _is_claim(entry[0], entry[2])]
