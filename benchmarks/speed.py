@@ -107,8 +107,7 @@ def main() -> None:
         workers = {"legacy": legacy, "current": current, "install": installed}
         for case in CASES:
             if any(part in case.workload for part in args.only.split(",")):
-                rounds = max(3, args.rounds // 3) if case.workload == "first_call" else args.rounds
-                results.append(measure(case, workers, rounds))
+                results.append(measure(case, workers, args.rounds))
                 print(summary(results[-1]), flush=True)
     if args.out:
         from benchmarks import chart

@@ -84,8 +84,9 @@ def of_equation(equation: Any) -> Survey:
         )
     found = _NOTHING
     for value in params.values():
-        for jaxpr in jaxprs_in(value):
-            found = found.merged(of_jaxpr(jaxpr))
+        if isinstance(value, (Jaxpr, ClosedJaxpr, tuple)):
+            for jaxpr in jaxprs_in(value):
+                found = found.merged(of_jaxpr(jaxpr))
     if _is_pinned(equation):
         found = found._replace(is_pinned=True)
     if _is_serial(equation):
