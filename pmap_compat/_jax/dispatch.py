@@ -133,11 +133,15 @@ def lower(traced: Any, **options: Any) -> Any:
     return lowered
 
 
+def pairs_launches_by_text(platform: str) -> bool:
+    return platform == "cpu" and "launch_id" in (getattr(_execute, "__doc__", None) or "")
+
+
 def cross_process_launcher(compiled: Any, devices: Sequence[Any]) -> Callable[..., Any]:
     """A way to call `compiled` that meets its peers even if they compiled other constants."""
     try:
         call, constants = compiled._executable.unsafe_call, _constants(compiled)
-        if devices[0].platform == "cpu" and "launch_id" in (_execute.__doc__ or ""):
+        if pairs_launches_by_text(devices[0].platform):
             call.xla_executable = _NumberedLaunches(call.xla_executable, devices)
     except AttributeError:
         return compiled

@@ -12,14 +12,17 @@ from pmap_compat._arrays.leaves import is_traced
 from pmap_compat._arrays.transfer import equivalent
 from pmap_compat._errors import DeviceCountError
 from pmap_compat._events import emit
-from pmap_compat._jax import tracing
+from pmap_compat._jax import dispatch, tracing
 from pmap_compat._map import devices, survey
 from pmap_compat._map.arguments import Arguments
 from pmap_compat._map.body import Body
 from pmap_compat._map.options import Options
+from pmap_compat._map.trace import is_in_body
 
 
 def call(options: Options, arguments: Arguments, body: Body) -> None:
+    if is_in_body.get():
+        return  # The outermost map reports the nest, on every call.
     for reason in _differences(options, arguments, body):
         emit("legacy-semantics", f"{body.name}: {reason}")
     if survey.of_body(body).maps:
@@ -55,8 +58,10 @@ def _differences(options: Options, arguments: Arguments, body: Body) -> list[str
         "a closure over a pmap output": any(map(_is_from_pmap, body.jaxpr.consts)),
         "a call under jax.set_mesh": tracing.has_mesh_context(),
         "a call under a transformation": not tracing.is_top_level(),
-        "processes that may compile different programs": (
-            jax.process_count() > 1 and body.axis.name in found.communicates
+        "a collective that hangs if the processes' programs differ": (
+            dispatch.pairs_launches_by_text(body.axis.platform)
+            and body.axis.size != body.axis.local_size
+            and body.axis.name in found.communicates
         ),
     }
     return [reason for reason, applies in reasons.items() if applies]

@@ -18,6 +18,7 @@ from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from pmap_compat._arrays.layout import Device, abstract_row_mesh, device_cache, row_sharding
+from pmap_compat._arrays.leaves import abstractify, is_traced
 from pmap_compat._arrays.transfer import plain_aval
 from pmap_compat._errors import DeviceCountError, count
 from pmap_compat._jax import tracing
@@ -33,10 +34,16 @@ def bind(body: Body, operands: Sequence[Any], donated: tuple[bool, ...] = ()) ->
     claim = None
     # Rows that do not fit are no error yet: the map may never run, as under eval_shape.
     with contextlib.suppress(DeviceCountError):
-        if not tracing.has_mesh_context():  # Such a context has chosen the devices already.
+        if not _devices_are_chosen(operands):
             layout = devices.layout(body)
             claim = _claim(layout.local_devices, layout.spread.copies)
     return pmap_p.bind(*operands, body=body, donated=donated if any(donated) else (), claim=claim)
+
+
+def _devices_are_chosen(operands: Sequence[Any]) -> bool:
+    """Whether an enclosing jit is already bound to a mesh, which a claim could only clash with."""
+    meshes = (abstractify(x).sharding.mesh for x in operands if is_traced(x))
+    return tracing.has_mesh_context() or not all(mesh.empty for mesh in meshes)
 
 
 @device_cache

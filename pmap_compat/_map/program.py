@@ -94,16 +94,14 @@ class Program:
             for i, (aval, axis) in enumerate(zip(body.out_avals, body.out_axes))
             if aval.size == 0 and axis is not None and aval.dtype != jax.dtypes.float0
         ]
+        self._is_repeatable = not (self._spans_processes or self._is_padded or self._empty_results)
 
     def __call__(self, leaves: Sequence[Any]) -> Sequence[Any]:
         with tracing.eagerly():
             args = list(map(self._placed, leaves, self._in_axes, self.in_shardings, self._donated))
             if self._spans_processes:
                 args = [relabel(x) for relabel, x in zip(self._to_global, args)]
-            try:
-                results = list(self._launch(*args))
-            except dispatch.InvalidValue as error:
-                raise invalid_value_error(self._name, error) from None
+            results = self._run(args)
             if self._spans_processes:
                 results = [relabel(x) for relabel, x in zip(self._to_local, results)]
             for i in self._empty_results:
@@ -115,11 +113,26 @@ class Program:
 
     def shortcut(self, leaves: Sequence[Any], result: Any) -> Any:
         """What lets calls like this one skip Python, if they would then do the same."""
-        if self._spans_processes or self._is_padded or self._empty_results:
+        if not self._is_repeatable:
             return None
         if not all(map(_needs_no_care, leaves, self._in_axes, self.in_shardings, self._donated)):
             return None
         return dispatch.shortcut(self._compiled, self.in_shardings, result)
+
+    def _run(self, args: list[Any]) -> list[Any]:
+        try:
+            return list(self._launch(*args))
+        except dispatch.InvalidValue as error:
+            raise invalid_value_error(self._name, error) from None
+        except ValueError:
+            # Memory layouts are rare and slow to look up, so we leave it to JAX to notice one.
+            formats = zip(args, self._compiled.input_formats[0])
+            foreign = {i: f for i, (x, f) in enumerate(formats) if _has_other_layout(x, f)}
+            if not foreign:
+                raise
+        self._is_repeatable = False
+        args = [jax.device_put(x, foreign[i]) if i in foreign else x for i, x in enumerate(args)]
+        return list(self._launch(*args))
 
     def _placed(self, x: Any, axis: int | None, sharding: Any, donated: bool) -> Any:
         if not isinstance(x, jax.Array):
@@ -134,6 +147,10 @@ class Program:
         if donated and _survives_donation(x, axis, sharding):
             return on_raw_data(lambda data: jax.device_put(data, may_alias=False), placed)
         return placed
+
+
+def _has_other_layout(x: Any, wanted: Any) -> bool:
+    return type(x) is buffers.ArrayImpl and x.format.layout != wanted.layout
 
 
 def _own_copy(x: jax.Array) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -25,6 +26,9 @@ class Trace(NamedTuple):
     out_structure: Any
 
 
+is_in_body = contextvars.ContextVar("is_in_body", default=False)
+
+
 def function_name(fun: Any) -> str:
     while isinstance(fun, functools.partial):
         fun = fun.func
@@ -40,7 +44,11 @@ def trace(fun: Callable[..., Any], options: Options, arguments: Arguments) -> Tr
     @functools.wraps(fun, updated=())
     def one_row(*groups: Any, **keyword_groups: Any) -> list[Any]:
         args, kwargs = structure.unflatten(jax.tree_util.tree_leaves((groups, keyword_groups)))
-        result = fun(*(statics.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+        token = is_in_body.set(True)
+        try:
+            result = fun(*(statics.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+        finally:
+            is_in_body.reset(token)
         leaves, out_structure = jax.tree_util.tree_flatten(result)
         outputs[:] = out_structure, _out_axes(options, result, leaves)
         return leaves

@@ -1,0 +1,126 @@
+import copy
+import gc
+import pickle
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pmap_compat import pmap, replicate
+from pmap_compat._map.calls import Calls
+from tests.support import (
+    Counted,
+    assert_close,
+    devices,
+    identity,
+    needs_our_engine,
+    on_mesh,
+    plus_total,
+    ramp,
+)
+
+pytestmark = needs_our_engine
+
+
+def executables():
+    gc.collect()
+    return len(jax.devices()[0].client.live_executables())
+
+
+def test_one_trace_and_one_executable_serve_every_placement_and_wrapping():
+    x = ramp(4, 2)
+    inputs = [x, jnp.asarray(x), on_mesh(x, (3, 2, 1, 0), "x"), pmap(identity, "other")(x)]
+    inputs.append(replicate(x[0], devices(0, 1, 2, 3)))
+    body, before = Counted(), executables()
+    for value in inputs:
+        pmap(body, "i")(value)
+    assert (body.traces, executables() - before) == (1, 1)
+
+
+def test_gradients_reuse_the_trace_and_their_executables():
+    body = Counted(jnp.sin)
+    gradient = jax.grad(lambda x: pmap(body)(x).sum())
+    gradient(ramp(2))
+    before = executables()
+    gradient(ramp(2))
+    assert (body.traces, executables()) == (1, before)
+
+
+def test_settings_and_options_are_part_of_the_signature():
+    body = Counted()
+    assert pmap(body)(np.ones(2)).dtype == np.float32
+    with jax.enable_x64(True):
+        assert pmap(body)(np.ones(2)).dtype == np.float64
+    assert pmap(body, out_axes=None)(np.ones(2)).shape == ()
+    assert body.traces == 3
+
+
+def test_warm_calls_stay_out_of_python(monkeypatch):
+    closed_over = jnp.arange(100.0)
+    f = pmap(lambda x, n, *, key: x * n + closed_over[3], static_broadcasted_argnums=1)
+    keys = pmap(identity)(jax.random.split(jax.random.key(0), 4))
+    inputs = [ramp(4), ramp(4, 2), pmap(identity)(ramp(4)), jnp.asarray(ramp(4))]
+    for x in inputs:
+        f(x, 2, key=keys)
+    monkeypatch.setattr(Calls, "arguments", None)
+    for x in inputs:
+        assert_close(f(x, 2, key=keys), np.asarray(x) * 2 + 3)
+
+
+def test_nothing_outlives_the_function():
+    def use():
+        table, static = jnp.ones(100) * 2, Counted()
+
+        def body(x, static):
+            return x + table
+
+        pmap(body, static_broadcasted_argnums=1)(ramp(2), static)
+        return [weakref.ref(value) for value in (body, table, static)]
+
+    use()
+    before = executables()
+    references = use()
+    assert executables() == before
+    assert [reference() for reference in references] == [None] * 3
+
+
+def test_caches_clear_with_jaxs():
+    body = Counted()
+    f = pmap(body)
+    f(ramp(2)), f(ramp(3)), f(ramp(2))
+    assert f._cache_size == 2
+    jax.clear_caches()
+    gc.collect()
+    assert f._cache_size == 0
+    f(ramp(2))
+    assert body.traces == 3
+
+
+def test_threads_share_one_trace():
+    body, start = Counted(plus_total), threading.Barrier(4, timeout=60)
+
+    def call(scale):
+        start.wait()
+        return [pmap(body, "i")(scale * ramp(4)) for _ in range(5)]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(list(pool.map(call, range(4))), [[s * (ramp(4) + 10)] * 5 for s in range(4)])
+    assert body.traces == 1
+
+
+def test_an_unhashable_callable_can_be_mapped():
+    class Unhashable(Counted):
+        __hash__ = None
+
+    assert_close(pmap(Unhashable())(ramp(2)), ramp(2))
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda f: pickle.loads(pickle.dumps(f))]
+)
+def test_the_function_can_be_copied_and_pickled(duplicate):
+    assert_close(duplicate(pmap(plus_total, "i", in_axes=(0,)))(ramp(2)), ramp(2) + 3)

@@ -1,0 +1,93 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from pmap_compat import explain, pmap
+from tests.support import (
+    assert_close,
+    device_ids,
+    devices,
+    identity,
+    needs_our_engine,
+    plus_total,
+    ramp,
+)
+
+pytestmark = needs_our_engine
+
+
+def execute(source, **functions):
+    assert "pmap_compat" not in source and "jax.pmap" not in source
+    exec(source, functions)
+    return functions
+
+
+def step(params, count, mesh, *, scale):
+    total = lax.psum(mesh[0] * mesh[1], "batch")
+    return jax.tree.map(lambda p: p * count + total, params), {
+        "total": total,
+        "own": mesh[0] * scale,
+    }
+
+
+def test_the_source_does_what_the_map_does():
+    f = pmap(
+        step,
+        "batch",
+        in_axes=(-1, None, (0, None)),
+        out_axes=(1, {"total": None, "own": 0}),
+        static_broadcasted_argnums=1,
+        devices=devices(5, 4, 1, 0),
+    )
+    args = {"w": ramp(2, 3, 4), "b": ramp(2, 4)}, 3, (jax.device_put(ramp(4), devices(7)[0]), 2.0)
+    sharded = execute(explain(f, *args, scale=ramp(4)), step=step)["step_sharded"]
+    got = sharded(*args, scale=ramp(4))
+    assert_close(got, f(*args, scale=ramp(4)))
+    assert device_ids(got[1]["own"]) == [5, 4, 1, 0]
+
+
+def test_donation_and_gradients_carry_over():
+    f = pmap(jax.grad(lambda x: lax.psum(x * x, "i")), "i", donate_argnums=0)
+    source = explain(f, jax.ShapeDtypeStruct((4,), np.float32))
+    x = pmap(identity)(ramp(4))
+    assert_close(execute(source, fun=f.__wrapped__)["fun_sharded"](x), 8 * ramp(4))
+    assert x.is_deleted()
+
+
+@pytest.mark.parametrize("outer_name", ["i", "j", None])
+def test_a_nested_map_becomes_a_mesh_with_two_axes(outer_name):
+    def inner(x, w):
+        return x * w + lax.psum(x, "j") - (lax.pmax(x, "i") if outer_name == "i" else 0)
+
+    f = pmap(pmap(inner, "j", in_axes=(1, None), out_axes=1), outer_name, in_axes=(1, 0))
+    args = ramp(3, 2, 4), ramp(2, 3)
+    assert_close(execute(explain(f, *args), inner=inner)["inner_sharded"](*args), f(*args))
+
+
+def test_an_axis_name_stays_text():
+    name = "a\"), print('x')  # \\"
+
+    def body(x):
+        return lax.axis_index(name)
+
+    assert execute(explain(pmap(body, name), ramp(2)), body=body)["mesh"].axis_names == (name,)
+
+
+@pytest.mark.parametrize(
+    ("f", "x", "kind", "message"),
+    [
+        (plus_total, ramp(2), TypeError, "must come from pmap_compat.pmap"),
+        (pmap(lambda x: pmap(jnp.sin)(x) + 1), ramp(2, 2), ValueError, "inside its body"),
+        (pmap(lambda x: lax.psum(x, "é"), "é"), ramp(2), ValueError, "ASCII"),
+    ],
+)
+def test_what_has_no_such_form_is_refused(f, x, kind, message):
+    with pytest.raises(kind, match=message):
+        explain(f, x)
+
+
+def test_more_rows_than_devices_are_refused():
+    with pytest.raises(ValueError, match=r"more rows than devices.*vmap"):
+        explain(pmap(identity, oversubscribe=True), ramp(16))

@@ -1,0 +1,74 @@
+"""The promise of the report: a program that it has nothing to say about runs the same on stock JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import pmap_compat
+from pmap_compat import LegacyBehaviorError, replicate, shard, strict, unreplicate
+from tests.support import (
+    assert_close,
+    devices,
+    identity,
+    needs_our_engine,
+    on_mesh,
+    plus_total,
+    ramp,
+)
+
+pytestmark = needs_our_engine
+X = ramp(4, 2)
+
+
+def output(x=X, **options):
+    return jax.pmap(identity, **options)(x)
+
+
+def training_loop():
+    step = jax.pmap(lambda w, x: (w - lax.pmean(x.mean(0), "i"), x.sum()), "i", donate_argnums=0)
+    weights = replicate(np.ones(2, np.float32))
+    for batch in (shard(ramp(16, 2)), ramp(8, 2, 2)):
+        weights, loss = step(weights, batch)
+    return unreplicate(weights), float(loss.mean())
+
+
+MIGRATED = {
+    "a training loop": training_loop,
+    "arithmetic on outputs": lambda: (output() * 2 + output()).sum() + jnp.ones(()),
+    "an input in place": lambda: output(on_mesh(X, range(4), "x")),
+    "an unmapped total": lambda: jax.pmap(lambda x: lax.psum(x, "i"), "i", out_axes=None)(X) + 1,
+    "a static argument": lambda: jax.pmap(lambda x, n: x * n, static_broadcasted_argnums=1)(X, 2),
+}
+RELIANT = {
+    "committed input": ("reshard", lambda: output(jax.device_put(X, devices(1)[0]))),
+    "sliced output": ("reshard", lambda: output(output()[1:3])),
+    "row": ("row-read", lambda: output()[0]),
+    "committed operand": ("mixed-placement", lambda: output() + jax.device_put(1.0, devices(7)[0])),
+    "derived values": ("mixed-placement", lambda: output().mean() + output(X[:2]).mean()),
+    "nest": ("nesting", lambda: jax.pmap(jax.pmap(identity))(X)),
+    "more rows": ("oversubscription", lambda: output(ramp(16), oversubscribe=True)),
+    "function": ("removed-name", lambda: jax.device_put_replicated(1, jax.devices())),
+    "option": ("removed-name", lambda: jax.config.jax_pmap_shmap_merge),
+    "empty argument": (
+        "legacy-semantics",
+        lambda: jax.pmap(lambda _, pair: sum(pair), in_axes=(None, 0))(None, (X, X)),
+    ),
+    "differing copies": ("legacy-semantics", lambda: output(out_axes=None) + output()),
+    "under jit": ("legacy-semantics", lambda: jax.jit(jax.pmap(plus_total, "i"))(X)),
+}
+
+
+@pytest.mark.parametrize("program", MIGRATED.values(), ids=MIGRATED)
+def test_a_program_that_passes_gives_the_same_answers_on_stock_jax(program):
+    with pmap_compat.install(), strict():
+        shimmed = jax.device_get(program())
+    assert_close(jax.device_get(program()), shimmed)
+
+
+@pytest.mark.parametrize(("kind", "program"), RELIANT.values(), ids=RELIANT)
+def test_reliance_is_refused_at_the_users_line_even_when_warm(installed, kind, program):
+    program(), program()
+    with strict(), pytest.raises(LegacyBehaviorError, match=rf"test_strict\.py:\d+: {kind} "):
+        program()

@@ -1,0 +1,33 @@
+import pytest
+
+from tests.processes import cluster, scenarios
+from tests.support import needs_our_engine
+
+pytestmark = needs_our_engine
+
+
+def test_two_processes_of_two_devices():
+    check(scenarios.NAMES, processes=2, devices=2)
+
+
+def test_four_processes_of_one_device():
+    names = [
+        "collectives_span_the_processes",
+        "transformations_see_the_global_axis",
+        "conversions_share_buffers",
+    ]
+    check(names, processes=4, devices=1)
+
+
+def check(names, **size):
+    for status, output in cluster.launch(scenarios.__name__, *names, **size):
+        assert [name for name in names if f"passed {name}\n" not in output] == [], output
+        assert status == 0, output
+
+
+@pytest.mark.parametrize("how", ["raises", "killed"])
+def test_when_one_process_fails_the_other_ends_with_an_error(how):
+    survivor, failed = cluster.launch("tests.processes.failing", how, seconds=90)
+    assert survivor.status not in (0, None) and failed.status not in (0, None), survivor.output
+    assert "result [" not in survivor.output
+    assert ("maps 3 rows" in failed.output) == (how == "raises")
