@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import pmap_compat
 from benchmarks.engines import Automatic, Floor, rows_on
 
 DEVICES, LEAVES = 8, 100
@@ -126,7 +128,7 @@ _pmean = functools.partial(lax.pmean, axis_name="i")
 def first_call(engine: Any) -> Task:
     params, batch = _model(LEAVES // 2, 16, 4)
     stacked = jax.tree.map(lambda x: np.stack([x] * DEVICES), params)
-    scales = iter(range(1, 10**6))
+    scales = itertools.count(1)
 
     def run(_: None) -> Any:
         # A new constant each time, or a compilation cache would answer.
@@ -135,6 +137,15 @@ def first_call(engine: Any) -> Task:
         return fresh(stacked, batch)
 
     return Task(run)
+
+
+def first_increment(engine: Any, leaves: int = LEAVES, rows: int = DEVICES) -> Task:
+    tree, steps = host_tree(rows, leaves=leaves), itertools.count(1)
+
+    def run(step: int) -> Any:
+        return engine.pmap(lambda tree: jax.tree.map(lambda x: x + step, tree), rows)(tree)
+
+    return Task(run, prepare=lambda: next(steps))
 
 
 def _loop(engine: Any, layers: int, width: int, batch_size: int, steps: int) -> Task:
@@ -194,8 +205,6 @@ def _nested(engine: Any, split_result: bool) -> Task:
         specs = {"in_specs": spec, "out_specs": spec, "check_vma": False}
         step = jax.jit(jax.shard_map(per_device, mesh=mesh, **specs))
     else:
-        import pmap_compat
-
         step = pmap_compat.pmap(pmap_compat.pmap(inner, "j"), "i")
     start = step(np.ones((2, 4, 128, 128), np.float32))
     return _repeated(step, start, 30)._replace(peak_bytes=_peak_bytes(step, start))

@@ -19,7 +19,7 @@ needs_our_engine = pytest.mark.skipif(ON_LEGACY, reason="this JAX runs its own l
 
 
 def legacy_fails(cause):
-    """For a test whose answer comes from NumPy, because the legacy engine has none or a wrong one."""
+    """For a test whose answer comes from NumPy, since the legacy engine has no right one."""
     return pytest.mark.xfail(ON_LEGACY, reason=f"the legacy engine {cause}", strict=True)
 
 

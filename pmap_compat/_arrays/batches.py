@@ -39,7 +39,7 @@ def shard(tree: Any, devices: Sequence[Device] | None = None, *, pad: bool = Fal
         arrays.append(_padded(x, missing) if missing else x)
     shapes = [(number, x.shape[0] // number, *x.shape[1:]) for x in arrays]
     if _jax.LEGACY_ENGINE_IS_DEFAULT and not any(map(is_traced, arrays)):
-        rows = [list(x.reshape(shape)) for x, shape in zip(arrays, shapes)]
+        rows = [list(x.reshape(shape).copy()) for x, shape in zip(arrays, shapes)]
         return leaves.rebuild([jax.device_put_sharded(row, targets) for row in rows])
     return leaves.rebuild(reshape_onto(arrays, shapes, [row_sharding(targets)] * len(arrays)))
 

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
@@ -73,6 +74,8 @@ def _global(leaves: Leaves, index: int, sharding: Any) -> Any:
         raise leaves.error(
             index, f"which has too few axes for {sharding.spec}. Replicate it instead."
         )
+    if aval.weak_type and not isinstance(x, jax.Array):
+        x = jnp.asarray(x)  # NumPy has no weak types.
     cells = _cells(sharding, aval.ndim)
     held = [len({cell[d] for cell in cells.values()}) for d in range(aval.ndim)]
     for d, (size, parts) in enumerate(zip(aval.shape, held)):
@@ -118,7 +121,7 @@ def _shards(x: Any, aval: Any, cells: dict[Any, tuple[int, ...]], block: list[in
         if copies := existing.get(extent_of(index, aval.shape)):
             shards.append(copies.get(device, next(iter(copies.values()))))
         else:
-            shards.append(np.asarray(x, aval.dtype)[(*index, ...)])
+            shards.append(np.array(np.asarray(x, aval.dtype)[index]))
     return shards
 
 
@@ -141,7 +144,7 @@ def _local(leaves: Leaves, index: int, axis: int | None, mesh: Mesh | None) -> A
         aval = plain_aval(shape, x.dtype, x.weak_type)
         return buffers.assemble_in_place(aval, sharding, shards, list(sharding.mesh.devices))
     if x.is_fully_addressable:
-        part = x
+        part: Any = x
     elif along is None:
         raise leaves.error(
             index, "which is sharded over processes, not replicated. Pass its `axis`."

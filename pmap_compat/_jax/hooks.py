@@ -138,7 +138,7 @@ def option_table() -> dict[str, Any]:
 class FixedOption:
     """An entry for that table which accepts any update and keeps its value."""
 
-    def __init__(self, value: Any, on_update: Callable[[Any], None]) -> None:
+    def __init__(self, value: Any, on_update: Callable[[Any], object]) -> None:
         self.value, self._set = value, on_update
 
 

@@ -131,7 +131,7 @@ class Traced(_Stage, jax.stages.Traced):  # type: ignore[misc]
         return None
 
 
-class Lowered(_Stage, jax.stages.Lowered):  # type: ignore[misc]
+class Lowered(_Stage, jax.stages.Lowered):  # type: ignore[override]
     def compile(self, *args: Any, **options: Any) -> Compiled:
         devices.layout(self._signature.trace.body)
         if _events.listeners:
@@ -142,7 +142,7 @@ class Lowered(_Stage, jax.stages.Lowered):  # type: ignore[misc]
             return Compiled(self._wrapped.compile(*args, **options), self._signature)
 
 
-class Compiled(_Stage, jax.stages.Compiled):  # type: ignore[misc]
+class Compiled(_Stage, jax.stages.Compiled):  # type: ignore[override]
     def __init__(self, wrapped: Any, signature: _Signature) -> None:
         super().__init__(wrapped, signature)
         trace = signature.trace

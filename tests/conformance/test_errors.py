@@ -36,7 +36,6 @@ CASES = {
         ValueError,
         r"batch.*\(2,\).*`devices`, which is 3",
     ),
-    "no rows": (lambda: pmap(step)((), ramp(0, 2)), ValueError, r"batch.*\(0, 2\).*size 0"),
     "nothing mapped": (lambda: pmap(step, in_axes=None)(1, 2), ValueError, "non-None"),
     "duplicate devices": (
         lambda: pmap(identity, devices=devices(0, 0))(ramp(2)),
@@ -112,3 +111,9 @@ CASES = {
 def test_bad_input_gets_the_legacy_type_and_a_message_with_the_way_out(call, kind, message):
     with pytest.raises(kind, match=None if ON_LEGACY else message):
         call()
+
+
+@pytest.mark.skipif(ON_LEGACY, reason="the legacy engine aborts the interpreter")
+def test_no_rows():
+    with pytest.raises(ValueError, match=r"batch.*\(0, 2\).*size 0"):
+        pmap(step)((), ramp(0, 2))

@@ -86,6 +86,7 @@ def test_inner_rows_run_on_devices_of_their_own():
     assert sorted(seen) == [1, 2, 3, 4, 5, 6]
 
 
+@legacy_fails("cannot lower typed keys in a nest")
 def test_keys_pass_through_an_inner_map():
     keys = jax.random.split(jax.random.key(0), (2, 2))
     got = pmap(pmap(jax.random.split))(keys)

@@ -1,4 +1,4 @@
-"""Features of today's JAX that the legacy engine never met, and its failures that are ours no more."""
+"""Features of today's JAX that the legacy engine never met, and places where it failed."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""The promise of the report: a program that it has nothing to say about runs the same on stock JAX."""
+"""The report's promise: a program that it says nothing about runs the same on stock JAX."""
 
 import jax
 import jax.numpy as jnp

@@ -10,7 +10,11 @@ from tests.support import ROOT, run_python
 PACKAGE = ROOT / "pmap_compat"
 SOURCES = {path: ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
 # A module may import from its own layer's package and from any later one.
-LAYERS = ["__init__", "__main__", "_cli", "_pytest_plugin", "_launch", "_report", "testing", "_baseline", "_lint", "_explain", "_patch", "_map", "sharding", "_arrays", "_jax", "_renames", "_import_hook", "_events", "_errors"]
+LAYERS = [
+    *("__init__", "__main__", "_cli", "_pytest_plugin", "_launch", "_report", "testing"),
+    *("_baseline", "_lint", "_explain", "_patch", "_map", "sharding", "_arrays", "_jax"),
+    *("_renames", "_import_hook", "_events", "_errors"),
+]
 
 
 def imports(tree):
