@@ -94,7 +94,7 @@ def older(session: nox.Session, jax: str) -> None:
 @nox.session
 @on_jax("0.10.2", "0.12.1")
 def differential(session: nox.Session, jax: str) -> None:
-    """Compare the example and random programs with the legacy engine; `-- --count 5000` for many."""
+    """Compare the example and random programs with the legacy engine (`-- --count 5000`)."""
     install(session, jax)
     legacy = legacy_python(session)
     with tempfile.TemporaryDirectory() as scratch:

@@ -158,7 +158,7 @@ def _local(leaves: Leaves, index: int, axis: int | None, mesh: Mesh | None) -> A
 
 
 def _relabelled(x: jax.Array, shape: tuple[int, ...], sharding: Any) -> jax.Array:
-    return buffers.relabel(x, plain_aval(shape, x.dtype, x.weak_type), sharding)  # type: ignore[attr-defined]
+    return buffers.relabel(x, plain_aval(shape, x.dtype, x.weak_type), sharding)
 
 
 def _mesh_of(x: jax.Array) -> Mesh:

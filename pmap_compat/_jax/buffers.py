@@ -58,7 +58,7 @@ def uncommitted(array: jax.Array) -> jax.Array:
     """A single-device array's buffer, free to move to wherever it is next used."""
     if ArrayImpl is None:
         return jax.device_put(np.asarray(array))
-    aval = array.aval  # type: ignore[attr-defined]
+    aval = array.aval
     return ArrayImpl(aval, array.sharding, [array], committed=False, _skip_checks=True)
 
 

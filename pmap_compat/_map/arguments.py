@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -35,7 +35,7 @@ class Arguments:
             self._blame_leaf()
             raise
 
-    def signature(self) -> Hashable:
+    def signature(self) -> tuple[Any, ...]:
         """What a trace depends on. Where the values live is no part of it."""
         statics = tuple([(type(value), value) for value in self.statics.values()])
         return self.structure, statics, tuple([(a.shape, a.dtype, a.weak_type) for a in self.avals])

@@ -216,7 +216,7 @@ def _resizer(
 
 def _remade(empty: jax.Array) -> jax.Array:
     """XLA gives every device the whole of an empty result, whatever its sharding says."""
-    aval = plain_aval(empty.shape, empty.dtype, empty.weak_type)  # type: ignore[attr-defined]
+    aval = plain_aval(empty.shape, empty.dtype, empty.weak_type)
     devices = list(empty.sharding.addressable_devices_indices_map(empty.shape))
     shard = np.zeros(empty.sharding.shard_shape(empty.shape), empty.dtype)
     return buffers.assemble(aval, empty.sharding, [shard] * len(devices), devices)

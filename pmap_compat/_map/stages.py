@@ -97,7 +97,7 @@ class _Stage:
         return self._signature.trace.out_structure
 
 
-class Traced(_Stage, jax.stages.Traced):  # type: ignore[misc]
+class Traced(_Stage, jax.stages.Traced):
     @classmethod
     def of(cls, fun: Any, options: Options, arguments: Arguments, trace: Trace) -> Traced:
         body = trace.body
@@ -117,7 +117,7 @@ class Traced(_Stage, jax.stages.Traced):  # type: ignore[misc]
             traced = stage(body, trace.donated, mesh, spread.even(size, size, copies))
         return cls(traced, _Signature(fun, options, arguments, trace))
 
-    def lower(self, **options: Any) -> Lowered:  # type: ignore[override]
+    def lower(self, **options: Any) -> Lowered:
         options.setdefault("lowering_platforms", self._platforms())
         with tracing.eagerly():
             return Lowered(dispatch.lower(self._wrapped, **options), self._signature)
@@ -131,7 +131,7 @@ class Traced(_Stage, jax.stages.Traced):  # type: ignore[misc]
         return None
 
 
-class Lowered(_Stage, jax.stages.Lowered):  # type: ignore[override]
+class Lowered(_Stage, jax.stages.Lowered):
     def compile(self, *args: Any, **options: Any) -> Compiled:
         devices.layout(self._signature.trace.body)
         if _events.listeners:
@@ -142,7 +142,7 @@ class Lowered(_Stage, jax.stages.Lowered):  # type: ignore[override]
             return Compiled(self._wrapped.compile(*args, **options), self._signature)
 
 
-class Compiled(_Stage, jax.stages.Compiled):  # type: ignore[override]
+class Compiled(_Stage, jax.stages.Compiled):
     def __init__(self, wrapped: Any, signature: _Signature) -> None:
         super().__init__(wrapped, signature)
         trace = signature.trace

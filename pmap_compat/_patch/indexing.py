@@ -37,7 +37,7 @@ def _getitem(stock: Callable[..., Any], x: Any, index: Any) -> Any:
     (position, offset), keep_axis = holders[row[0]], row[1]
 
     def read(data: jax.Array) -> jax.Array:
-        shard = shard_reader(data.sharding, data.aval, position)(data)  # type: ignore[attr-defined]
+        shard = shard_reader(data.sharding, data.aval, position)(data)
         return _take([shard], (axis, offset, keep_axis))[0]
 
     if tracing.is_top_level() and not tracing.has_mesh_context():

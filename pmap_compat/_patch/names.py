@@ -114,4 +114,8 @@ def serve(
         emit("removed-name", f"{module_name}.{name}")
         return value
 
+    # JAX's own deprecation warnings must still point at the user's line. In looking for that line,
+    # `warnings` passes over just those frames whose file name has these words.
+    file = f"{__file__} (transparent, like importlib._bootstrap)"
+    __getattr__.__code__ = __getattr__.__code__.replace(co_filename=file)
     ledger.set(module, "__getattr__", __getattr__)

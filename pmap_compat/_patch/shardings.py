@@ -77,7 +77,7 @@ def restore(ledger: Ledger) -> None:
     def devices(sharding: NamedSharding) -> Any:
         if not is_row_sharding(sharding):
             raise AttributeError("'NamedSharding' object has no attribute 'devices'")
-        return sharding.mesh.devices.ravel()  # type: ignore[union-attr]
+        return sharding.mesh.devices.ravel()
 
     serve(ledger, "jax.sharding", {"PmapSharding": lambda: PmapSharding}, replace=True)
     ledger.set(NamedSharding, "is_fully_replicated", property(is_fully_replicated))

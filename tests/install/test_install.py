@@ -1,6 +1,7 @@
 import importlib
 import sys
 import types
+import warnings
 from unittest import mock
 
 import jax
@@ -88,6 +89,17 @@ def test_the_removed_names_are_back(installed):
     assert device_ids(jax.device_put_sharded([1, 2], devices(1, 0))) == [1, 0]
     with pytest.raises(TypeError, match="default"):
         jax.sharding.PmapSharding(np.array(jax.devices()), None)
+
+
+@needs_our_engine
+def test_a_modules_own_deprecation_warnings_still_point_at_the_caller(monkeypatch):
+    def deprecated(name):
+        warnings.warn(name, DeprecationWarning, stacklevel=2)
+
+    monkeypatch.setitem(vars(jax.sharding), "__getattr__", deprecated)
+    with pmap_compat.install(), pytest.warns(DeprecationWarning, match="old_name") as caught:
+        _ = jax.sharding.old_name
+    assert caught[0].filename == __file__
 
 
 @needs_our_engine
