@@ -96,10 +96,11 @@ def _direct_move(source: Any, target: Any, aval: Any) -> Callable[[Any], jax.Arr
     aval = plain_aval(aval.shape, aval.dtype, aval.weak_type)
     devices, indices = _parts(target, aval.shape)
     if source.num_devices == 1 and all(d.platform == "cpu" for d in source.device_set):
-        if aval.dtype.kind not in "fiubc" or aval.dtype != jax.dtypes.canonicalize_dtype(
-            aval.dtype
-        ):
+        dtype = aval.dtype
+        if dtype.kind not in "fiubc" or dtype != jax.dtypes.canonicalize_dtype(dtype):
             return None
+        if len(blocks(target, aval.shape)) < len(devices):
+            return None  # JAX 0.10 fails to copy one host buffer to several devices.
 
         def slice_on_host(x: jax.Array) -> jax.Array:
             with jax.transfer_guard("allow"):  # A CPU array is host memory already.

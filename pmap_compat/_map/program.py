@@ -13,8 +13,8 @@ from jax.sharding import NamedSharding
 from pmap_compat._arrays.layout import row_mesh, row_sharding, row_spec
 from pmap_compat._arrays.leaves import is_key, on_raw_data
 from pmap_compat._arrays.transfer import equivalent, place, plain_aval
-from pmap_compat._jax import buffers, dispatch, tracing
-from pmap_compat._map import devices, staging
+from pmap_compat._jax import buffers, dispatch, pacing, tracing
+from pmap_compat._map import devices, staging, survey
 from pmap_compat._map.body import Axes, Body, struct, with_axis
 from pmap_compat._map.spread import Spread
 
@@ -78,6 +78,11 @@ class Program:
         self._is_padded = self._slots.is_padded
         self._spans_processes = layout.spans_processes
         self._launch: Callable[..., Any] = compiled
+        inside = survey.of_body(body)
+        has_collectives = bool(inside.communicates or inside.maps or self._is_padded)
+        self._waits = has_collectives and pacing.pending_collectives_can_deadlock(
+            layout.local_devices
+        )
         if layout.spans_processes:
             whole = functools.partial(row_sharding, layout.devices, copies=copies)
             self._launch = dispatch.cross_process_launcher(compiled, layout.devices)
@@ -101,14 +106,15 @@ class Program:
             args = list(map(self._placed, leaves, self._in_axes, self.in_shardings, self._donated))
             if self._spans_processes:
                 args = [relabel(x) for relabel, x in zip(self._to_global, args)]
-            results = self._run(args)
+            results = self._paced(self._run(args))
             if self._spans_processes:
                 results = [relabel(x) for relabel, x in zip(self._to_local, results)]
             for i in self._empty_results:
                 results[i] = on_raw_data(_remade, results[i])
             if self._is_padded:
-                axes = self._out_axes
-                results = [x if a is None else self._unpad(a)(x) for x, a in zip(results, axes)]
+                for i, axis in enumerate(self._out_axes):
+                    if axis is not None:
+                        results[i] = self._paced(self._unpad(axis)(results[i]))
             return results
 
     def shortcut(self, leaves: Sequence[Any], result: Any) -> Any:
@@ -117,7 +123,11 @@ class Program:
             return None
         if not all(map(_needs_no_care, leaves, self._in_axes, self.in_shardings, self._donated)):
             return None
-        return dispatch.shortcut(self._compiled, self.in_shardings, result)
+        returned = pacing.Awaited(result) if self._waits else result
+        return dispatch.shortcut(self._compiled, self.in_shardings, returned)
+
+    def _paced(self, results: Any) -> Any:
+        return jax.block_until_ready(results) if self._waits else results
 
     def _run(self, args: list[Any]) -> list[Any]:
         try:

@@ -39,6 +39,13 @@ def test_inputs_move_from_anywhere_on_every_call(place, axis):
         assert device_ids(got) == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
+def test_and_so_do_those_of_a_nest_whose_rows_each_have_several_devices(place):
+    f = pmap(lambda x: pmap(jnp.negative)(x.reshape(2, 2)).ravel())
+    for scale in (1, 2):
+        assert_close(f(place(scale * ramp(4, 4))), -scale * ramp(4, 4))
+
+
 @pytest.mark.parametrize("place", ["numpy", "uncommitted", "committed"])
 def test_a_single_row_moves_to_its_device_too(place):
     f = pmap(identity, devices=devices(2))
