@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pmap_compat._errors import describe
+from pmap_compat._errors import DeletedArgumentError, describe
 from pmap_compat._jax import tracing
 from pmap_compat._jax.buffers import ArrayImpl
 
@@ -28,6 +28,12 @@ def is_key(value: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
+def is_deleted(value: Any) -> bool:
+    if type(value) is ArrayImpl:
+        return value.is_deleted()
+    return isinstance(value, jax.Array) and not is_traced(value) and value.is_deleted()
+
+
 def on_raw_data(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply `function`, which leaves trailing axes alone, to an array or to a key's data."""
     if not is_key(value):
@@ -44,6 +50,12 @@ class Leaves:
         self.originals, self.structure = jax.tree_util.tree_flatten(tree)
         self.data = list(self.originals)
         self._keys = [i for i, leaf in enumerate(self.data) if is_key(leaf)]
+        for i, leaf in enumerate(self.data):
+            if is_deleted(leaf):
+                raise DeletedArgumentError(
+                    f"{caller}: {self.name(i)} ({describe(leaf)}) has been deleted or donated. Use "
+                    "the result of the call that took it, or do this before that call."
+                )
         for i in self._keys:
             self.data[i] = _key_operation(jax.random.key_data, self.data[i])
 

@@ -60,6 +60,11 @@ def cached_dispatch(
         return uncached
 
 
+def flatten_as_launched(tree: Any) -> tuple[list[Any], Any]:
+    """Flatten as the C++ cache does, with key arrays replaced by their data."""
+    return jax.tree_util.tree_flatten(tree) if _registry is None else _registry.flatten(tree, None)
+
+
 def _shortcuts_work() -> bool:
     pieces = _cpp_function, _CacheKeys, _registry
     if LEGACY_ENGINE_IS_DEFAULT or None in pieces:
@@ -84,7 +89,7 @@ def shortcut(compiled: Any, in_shardings: Sequence[Any], result: Any) -> Any:
         shardings = [*executable._in_shardings[: len(constants)], *in_shardings]
     except AttributeError:
         return None
-    arrays, structure = _registry.flatten(result, None)
+    arrays, structure = flatten_as_launched(result)
     if len(layouts) != len(shardings) or not all(isinstance(a, jax.Array) for a in arrays):
         return None
     return _Shortcut(

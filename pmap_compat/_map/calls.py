@@ -62,6 +62,7 @@ class Calls:
     def __init__(self, fun: Callable[..., Any], options: Options) -> None:
         self.fun, self.options = fun, options
         self.bodies: weakref.WeakSet[Body] = weakref.WeakSet()  # those that this wrapper has run
+        self.needs_screening = False
         self._traces = _registry.traces_of(fun, options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -76,6 +77,8 @@ class Calls:
         arguments.check_buffers(donated)
         program = compiled_program(body, donated)
         self.bodies.add(body)
+        if program.needs_screening:
+            self.needs_screening = True
         result = structure.unflatten(program(leaves))
         return result, program.shortcut(leaves, result)
 

@@ -10,6 +10,7 @@ from typing import Any
 from pmap_compat._arrays.transfer import place
 from pmap_compat._events import listeners
 from pmap_compat._jax.dispatch import InvalidValue, cached_dispatch
+from pmap_compat._jax.screening import is_suspect
 from pmap_compat._map.calls import Calls
 from pmap_compat._map.options import Options
 from pmap_compat._map.program import invalid_value_error
@@ -28,15 +29,16 @@ class PmapFunction:
         self._dispatch = cached_dispatch(function_name(fun), self._calls, options.static, place)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if listeners:
-            return self._calls(*args, **kwargs)[0]
+        calls = self._calls
+        if listeners or (calls.needs_screening and is_suspect(args, kwargs, calls.options.donated)):
+            return calls(*args, **kwargs)[0]
         try:
             return self._dispatch(*args, **kwargs)
         except InvalidValue as error:
             raise invalid_value_error(function_name(self._fun), error) from None
         except (TypeError, ValueError):
-            if self._calls.options.static:  # The C++ cache does not say which one it cannot hash.
-                self._calls.arguments(args, kwargs)
+            if calls.options.static:  # The C++ cache does not say which one it cannot hash.
+                calls.arguments(args, kwargs)
             raise
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Traced:

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 from pmap_compat._arrays.layout import row_mesh, row_sharding, row_spec
 from pmap_compat._arrays.leaves import is_key, on_raw_data
 from pmap_compat._arrays.transfer import equivalent, place, plain_aval
-from pmap_compat._jax import buffers, dispatch, pacing, tracing
+from pmap_compat._jax import buffers, dispatch, pacing, screening, tracing
 from pmap_compat._map import devices, staging, survey
 from pmap_compat._map.body import Axes, Body, struct, with_axis
 from pmap_compat._map.spread import Spread
@@ -75,6 +75,7 @@ class Program:
         self._donated = donated or (False,) * len(body.in_axes)
         self._local = functools.partial(row_sharding, layout.local_devices, copies=copies)
         self.in_shardings = list(map(self._local, body.in_axes))
+        self.needs_screening = screening.is_needed(len(layout.local_devices))
         self._is_padded = self._slots.is_padded
         self._spans_processes = layout.spans_processes
         self._launch: Callable[..., Any] = compiled

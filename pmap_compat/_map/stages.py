@@ -12,7 +12,7 @@ from pmap_compat._arrays.layout import abstract_row_mesh
 from pmap_compat._arrays.leaves import is_traced
 from pmap_compat._arrays.transfer import place
 from pmap_compat._errors import DeviceCountError, describe
-from pmap_compat._jax import dispatch, tracing
+from pmap_compat._jax import dispatch, screening, tracing
 from pmap_compat._map import devices, spread
 from pmap_compat._map.arguments import Arguments
 from pmap_compat._map.options import Options
@@ -147,6 +147,7 @@ class Compiled(_Stage, jax.stages.Compiled):
         super().__init__(wrapped, signature)
         trace = signature.trace
         program = Program(trace.body, trace.donated, wrapped)
+        self._needs_screening = program.needs_screening
 
         def miss(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
             leaves = signature.leaves(args, kwargs)
@@ -159,4 +160,6 @@ class Compiled(_Stage, jax.stages.Compiled):
         )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._needs_screening and screening.is_suspect(args, kwargs, self.donate_argnums):
+            self._signature.leaves(args, kwargs)
         return self._dispatch(*args, **kwargs)

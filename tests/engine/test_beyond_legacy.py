@@ -75,6 +75,21 @@ def test_a_donated_array_that_shares_some_devices_stays_whole():
         assert_close(x, ramp(3, 2))
 
 
+@pytest.mark.parametrize("ahead_of_time", [False, True])
+@pytest.mark.parametrize("value", [X, jax.random.split(jax.random.key(0), 4)], ids=["data", "keys"])
+def test_misused_donation_in_a_warm_call_is_an_error_and_no_crash(ahead_of_time, value):
+    fresh = pmap(identity)
+    f = pmap(lambda a, b: (a, b), donate_argnums=0)
+    f = f.lower(value, value).compile() if ahead_of_time else f
+    used = fresh(value)
+    f(fresh(value), fresh(value)), f(used, fresh(value))
+    with pytest.raises(ValueError, match=r"argument b .* has been deleted"):
+        f(fresh(value), used)
+    with pytest.raises(ValueError, match=r"the same (array|call)"):
+        f(*[fresh(value)] * 2)
+    assert (f(fresh(value), fresh(value))[1] == fresh(value)).all()
+
+
 def test_misused_donation_is_refused_before_the_launch():
     x = pmap(identity)(X)
     with pytest.raises(ValueError, match=r"argument a and argument b\[0\] are the same array"):
