@@ -22,7 +22,7 @@ def is_needed(devices: int) -> bool:
 def is_suspect(args: Sequence[Any], kwargs: dict[str, Any], donated: Sequence[int]) -> bool:
     """Whether the call has to go through our own checks, which name the argument."""
     arrays = _arrays((args, kwargs))
-    if any([x.is_deleted() for x in arrays]):
+    if any(x.is_deleted() for x in arrays):
         return True
     if not donated or len(set(map(id, arrays))) == len(arrays):
         return False

@@ -9,8 +9,15 @@ from tests.support import identity, ramp
 
 HELPERS = {
     name: getattr(pmap_compat, name)
-    for name in ("replicate", "unreplicate", "shard", "unshard", "flatten_axes")
-    + ("to_global", "to_host_local")
+    for name in (
+        "replicate",
+        "unreplicate",
+        "shard",
+        "unshard",
+        "flatten_axes",
+        "to_global",
+        "to_host_local",
+    )
 } | {"unflatten_axes": functools.partial(pmap_compat.unflatten_axes, sizes=(2, 4))}
 
 
