@@ -12,7 +12,7 @@ import numpy as np
 
 from pmap_compat import _jax
 from pmap_compat._arrays.layout import Device, checked_local_devices, row_sharding
-from pmap_compat._arrays.leaves import Leaves, is_traced
+from pmap_compat._arrays.leaves import Leaves, is_concrete, is_traced
 from pmap_compat._arrays.reshaping import reshape_onto, reshaped_on_one_device
 from pmap_compat._jax import buffers, tracing
 
@@ -63,7 +63,7 @@ def unshard(tree: Any, size: int | None = None) -> Any:
 
 
 def _merged(x: Any, shape: tuple[int, ...], size: int | None) -> Any:
-    if is_traced(x) or not isinstance(x, jax.Array):
+    if not is_concrete(x):
         return x.reshape(shape)[:size]
     merged = reshaped_on_one_device(x, shape, min(x.devices(), key=lambda device: device.id))
     with tracing.eagerly():

@@ -7,12 +7,11 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pmap_compat._arrays.layout import COPIES, ROWS, device_cache, row_sharding
-from pmap_compat._arrays.leaves import Leaves, is_traced
+from pmap_compat._arrays.leaves import Leaves, is_concrete
 from pmap_compat._arrays.reshaping import Shape, reshape_onto
 
 
@@ -94,7 +93,7 @@ def _reshape(leaves: Leaves, shapes: Sequence[Shape], mapped: int) -> Any:
 
 
 def _devices_in_order(x: Any) -> tuple[Any, ...]:
-    if is_traced(x) or not isinstance(x, jax.Array):
+    if not is_concrete(x):
         return ()
     indices = x.sharding.devices_indices_map(x.shape)
     return tuple(sorted(indices, key=lambda d: [getattr(p, "start", p) or 0 for p in indices[d]]))

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from pmap_compat._arrays.layout import default_mesh, device_cache, row_sharding, row_spec
-from pmap_compat._arrays.leaves import Leaves, is_traced
+from pmap_compat._arrays.leaves import Leaves, is_concrete, is_traced
 from pmap_compat._arrays.rows import local_part
 from pmap_compat._arrays.transfer import blocks, extent_of, place, plain_aval
 from pmap_compat._jax import buffers
@@ -128,7 +128,7 @@ def _shards(x: Any, aval: Any, cells: dict[Any, tuple[int, ...]], block: list[in
 def _local(leaves: Leaves, index: int, axis: int | None, mesh: Mesh | None) -> Any:
     x = leaves.data[index]
     along = None if axis is None else leaves.axis(index, axis)
-    if is_traced(x) or not isinstance(x, jax.Array) or x.sharding.num_devices == 1:
+    if not is_concrete(x) or x.sharding.num_devices == 1:
         return x
     devices = tuple(x.sharding.addressable_devices_indices_map(x.shape))
     found = blocks(x.sharding, x.shape)

@@ -114,3 +114,8 @@ def is_row_sharding(sharding: Any) -> bool:
         and sharding.mesh.axis_names[:1] == (ROWS,)
         and isinstance(sharding.mesh, Mesh)
     )
+
+
+def has_explicit_axes(sharding: Any) -> bool:
+    is_named = isinstance(sharding, NamedSharding)
+    return is_named and jax.sharding.AxisType.Explicit in sharding.mesh.axis_types

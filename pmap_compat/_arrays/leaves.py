@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from pmap_compat._arrays.layout import is_row_sharding
 from pmap_compat._errors import DeletedArgumentError, describe
 from pmap_compat._jax import tracing
 from pmap_compat._jax.buffers import ArrayImpl
@@ -28,10 +29,13 @@ def is_key(value: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
-def is_deleted(value: Any) -> bool:
-    if type(value) is ArrayImpl:
-        return value.is_deleted()
-    return isinstance(value, jax.Array) and not is_traced(value) and value.is_deleted()
+def is_concrete(value: Any) -> bool:
+    return type(value) is ArrayImpl or (isinstance(value, jax.Array) and not is_traced(value))
+
+
+def is_output(value: Any) -> bool:
+    """Whether this is an array from pmap or from a placing helper."""
+    return is_concrete(value) and is_row_sharding(value.sharding) and value.is_fully_addressable
 
 
 def on_raw_data(function: Callable[[Any], Any], value: Any) -> Any:
@@ -51,7 +55,7 @@ class Leaves:
         self.data = list(self.originals)
         self._keys = [i for i, leaf in enumerate(self.data) if is_key(leaf)]
         for i, leaf in enumerate(self.data):
-            if is_deleted(leaf):
+            if is_concrete(leaf) and leaf.is_deleted():
                 raise DeletedArgumentError(
                     f"{caller}: {self.name(i)} ({describe(leaf)}) has been deleted or donated. Use "
                     "the result of the call that took it, or do this before that call."

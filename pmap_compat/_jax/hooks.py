@@ -88,6 +88,14 @@ def shortcut_builder() -> Hook:
     return _function("pjit:_get_fastpath_data", "executable", "out_tree", "args_flat", "out_flat")
 
 
+def uncached_call() -> Hook:
+    """The function that runs a jit call in Python; it returns the results and the executable."""
+    hook = _function("pjit:_pjit_call_impl_python", "args")
+    names = inspect.signature(hook.value).parameters
+    _expect({"in_shardings", "donated_invars"} <= set(names), "the signature of jit's call")
+    return hook
+
+
 def shortcut_arguments(shortcut: Any, args: Sequence[Any]) -> list[tuple[Any, Any]]:
     """The arguments that a shortcut passes to its executable, each with the sharding expected."""
     kept = [x for x, keep in zip([*shortcut.const_args, *args], shortcut.kept_var_bitvec) if keep]
@@ -144,4 +152,11 @@ class FixedOption:
 
 def forget_shortcuts() -> None:
     """Empty jit's C++ caches, which remember how arguments were treated. Nothing recompiles."""
-    (find("lib:_jax.PjitFunctionCache.clear_all") or jax.clear_caches)()
+    clearers = [
+        find("lib:_jax.PjitFunctionCache.clear_all"),
+        # These keep the entries of jitted functions that are gone, for when they are built again.
+        find("pjit:_cpp_pjit_cache_fun_only.clear"),
+        find("pjit:_cpp_pjit_cache_explicit_attributes.clear"),
+    ]
+    for clear in clearers if all(clearers) else [jax.clear_caches]:
+        clear()

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from pmap_compat._arrays import provenance
-from pmap_compat._arrays.layout import is_row_sharding, row_sharding
-from pmap_compat._arrays.leaves import is_traced
+from pmap_compat._arrays.layout import has_explicit_axes, is_row_sharding, row_sharding
+from pmap_compat._arrays.leaves import is_concrete
 from pmap_compat._arrays.transfer import equivalent
 from pmap_compat._errors import DeviceCountError
 from pmap_compat._events import emit
@@ -17,6 +17,7 @@ from pmap_compat._map import devices, survey
 from pmap_compat._map.arguments import Arguments
 from pmap_compat._map.body import Body
 from pmap_compat._map.options import Options
+from pmap_compat._map.program import survives_donation
 from pmap_compat._map.trace import is_in_body
 
 
@@ -38,12 +39,17 @@ def call(options: Options, arguments: Arguments, body: Body) -> None:
         emit("oversubscription", body.name)
         return
     axes = body.in_axes[len(body.in_axes) - len(arguments.leaves) :]
-    for i, (x, axis) in enumerate(zip(arguments.leaves, axes)):
-        if isinstance(x, jax.Array) and not is_traced(x):
-            wanted = row_sharding(layout.local_devices, axis, layout.spread.copies)
-            is_misplaced = x.committed and not equivalent(x.sharding, wanted, x.ndim)
-            if is_misplaced or provenance.inherited_devices(x):
-                emit("reshard", f"{body.name}: {arguments.name(i)}", x.nbytes)
+    for i, (x, axis, donated) in enumerate(zip(arguments.leaves, axes, arguments.donated())):
+        if not is_concrete(x):
+            continue
+        subject = f"{body.name}: {arguments.name(i)}"
+        wanted = row_sharding(layout.local_devices, axis, layout.spread.copies)
+        is_in_place = equivalent(x.sharding, wanted, x.ndim)
+        is_misplaced = (x.committed and not is_in_place) or has_explicit_axes(x.sharding)
+        if is_misplaced or provenance.inherited_devices(x):
+            emit("reshard", subject, x.nbytes)
+        elif donated and is_in_place and survives_donation(x, axis, wanted):
+            emit("legacy-semantics", f"{subject} survives its donation", x.nbytes)
 
 
 def _differences(options: Options, arguments: Arguments, body: Body) -> list[str]:

@@ -155,7 +155,7 @@ class Program:
         if not x.is_fully_addressable:
             x = _own_copy(x)
         placed = place(x, sharding)
-        if donated and _survives_donation(x, axis, sharding):
+        if donated and survives_donation(x, axis, sharding):
             return on_raw_data(lambda data: jax.device_put(data, may_alias=False), placed)
         return placed
 
@@ -173,7 +173,7 @@ def _own_copy(x: jax.Array) -> Any:
     return x.addressable_data(0)
 
 
-def _survives_donation(x: jax.Array, axis: int | None, sharding: Any) -> bool:
+def survives_donation(x: jax.Array, axis: int | None, sharding: Any) -> bool:
     """Whether the legacy engine left `x` alive although placing it here may share its buffers."""
     if buffers.is_single_device_sharding(x.sharding):
         return axis is not None and len(sharding.mesh.devices) == 1
@@ -183,7 +183,7 @@ def _survives_donation(x: jax.Array, axis: int | None, sharding: Any) -> bool:
 def _needs_no_care(x: Any, axis: int | None, sharding: Any, donated: bool) -> bool:
     if not isinstance(x, jax.Array) or x.sharding is sharding:
         return True
-    if not x.is_fully_addressable or (donated and _survives_donation(x, axis, sharding)):
+    if not x.is_fully_addressable or (donated and survives_donation(x, axis, sharding)):
         return False
     return x.sharding.num_devices != sharding.num_devices or equivalent(
         x.sharding, sharding, x.ndim

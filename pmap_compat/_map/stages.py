@@ -112,6 +112,7 @@ class Traced(_Stage, jax.stages.Traced):
             if body.axis.devices is not None or body.axis.size != body.axis.local_size:
                 raise
             # A program for a larger machine can be inspected here; only compiling it fails.
+            _events.emit("legacy-semantics", f"{body.name}: lowered for a larger machine")
             size, copies = body.axis.size, spread.copies_wanted(body)
             mesh = abstract_row_mesh(size, copies)
             traced = stage(body, trace.donated, mesh, spread.even(size, size, copies))

@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from pmap_compat import _events
-from pmap_compat._arrays import provenance
 from pmap_compat._arrays.layout import is_row_sharding
-from pmap_compat._arrays.leaves import is_key, is_traced, on_raw_data
+from pmap_compat._arrays.leaves import is_output, on_raw_data
 from pmap_compat._arrays.transfer import equivalent, plain_aval
 from pmap_compat._jax import hooks
+from pmap_compat._patch import announce
 from pmap_compat._patch.ledger import Ledger
 
 
@@ -25,16 +24,9 @@ def restore(ledger: Ledger) -> None:
     ledger.wrap(hooks.shortcut_builder(), _checked_shortcut)
     ledger.wrap(hooks.compiled_argument_check(), _accept_outputs)
     ledger.wrap(hooks.copy_rule(), _copy_in_place)
+    ledger.wrap(hooks.uncached_call(), announce.jit_call)
     ledger.set(_events.on_listening, "jit", hooks.forget_shortcuts)
     hooks.forget_shortcuts()
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, jax.Array) and not is_traced(value)
-
-
-def _is_output(value: Any) -> bool:
-    return _is_array(value) and is_row_sharding(value.sharding) and value.is_fully_addressable
 
 
 def _type_without_mesh(stock: Callable[..., Any], array: Any) -> Any:
@@ -46,23 +38,16 @@ def _type_without_mesh(stock: Callable[..., Any], array: Any) -> Any:
 
 def _describe_as_movable(stock: Callable[..., Any], argument: Any) -> Any:
     description = stock(argument)
-    return hooks.as_movable(description) if _is_output(argument) else description
+    return hooks.as_movable(description) if is_output(argument) else description
 
 
 def _checked_shortcut(
-    stock: Callable[..., Any],
-    executable: Any,
-    out_tree: Any,
-    args: Sequence[Any],
-    results: Sequence[Any],
-    *rest: Any,
+    stock: Callable[..., Any], executable: Any, out_tree: Any, args: Sequence[Any], *rest: Any
 ) -> Any:
     if _events.listeners:
-        if executable is not None:
-            _announce(executable, args, results)
         return None  # The report has to see every call.
-    shortcut = stock(executable, out_tree, args, results, *rest)
-    if shortcut is None or not any(map(_is_output, args)):
+    shortcut = stock(executable, out_tree, args, *rest)
+    if shortcut is None or not any(map(is_output, args)):
         return shortcut
     pairs = hooks.shortcut_arguments(shortcut, args)
     # C++ would pass such an array's shards as they are, which gives wrong answers.
@@ -70,7 +55,7 @@ def _checked_shortcut(
 
 
 def _looks_placed_but_is_not(x: Any, wanted: Any) -> bool:
-    if not _is_output(x) or x.sharding.num_devices != wanted.num_devices:
+    if not is_output(x) or x.sharding.num_devices != wanted.num_devices:
         return False
     return wanted.num_devices > 1 and not equivalent(x.sharding, wanted, x.ndim)
 
@@ -78,7 +63,7 @@ def _looks_placed_but_is_not(x: Any, wanted: Any) -> bool:
 def _accept_outputs(stock: Callable[..., Any], args: Any, shardings: Any, *rest: Any) -> None:
     def is_moved(x: Any, wanted: Any) -> bool:
         return (
-            _is_output(x)
+            is_output(x)
             and hasattr(wanted, "num_devices")
             and not _looks_placed_but_is_not(x, wanted)
         )
@@ -87,39 +72,6 @@ def _accept_outputs(stock: Callable[..., Any], args: Any, shardings: Any, *rest:
 
 
 def _copy_in_place(stock: Callable[..., Any], x: Any, **params: Any) -> Any:
-    if _is_output(x):
+    if is_output(x):
         return on_raw_data(lambda data: jax.device_put(data, may_alias=False), x)
     return stock(x, **params)
-
-
-def _announce(executable: Any, args: Sequence[Any], results: Sequence[Any]) -> None:
-    """Report a call whose arguments stock JAX would find on incompatible devices."""
-    mapped, others, size = set(), set(), 0
-    for x in filter(_is_array, args):
-        if (
-            devices := hooks.device_order(x.sharding)
-            if _is_output(x)
-            else provenance.inherited_devices(x)
-        ):
-            mapped.add(devices)
-            size += x.nbytes
-        elif x.committed:
-            others.add(hooks.device_order(x.sharding))
-    if not mapped:
-        return
-    arrays = list(filter(_is_array, results))
-    if any(result.committed for result in arrays):
-        others.add(hooks.executable_devices(executable))
-    if len(mapped | others) > 1:
-        _events.emit("mixed-placement", "a pmap output with arrays on other devices", size)
-    elif any(_is_output(x) and x.is_fully_replicated and _copies_differ(x) for x in args):
-        _events.emit("legacy-semantics", "an out_axes=None result that differs between rows", size)
-    elif not others:
-        (devices,) = mapped
-        for result in arrays:
-            provenance.inherit(result, devices)
-
-
-def _copies_differ(x: jax.Array) -> bool:
-    data = jax.random.key_data(x) if is_key(x) else x
-    return len({np.asarray(shard.data).tobytes() for shard in data.addressable_shards}) > 1

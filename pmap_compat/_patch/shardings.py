@@ -9,7 +9,8 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from pmap_compat._arrays.layout import checked_devices, is_row_sharding, row_sharding
-from pmap_compat._arrays.leaves import is_traced
+from pmap_compat._arrays.leaves import is_concrete
+from pmap_compat._events import emit
 from pmap_compat._jax import hooks
 from pmap_compat._patch.ledger import Ledger
 from pmap_compat._patch.names import serve
@@ -57,7 +58,7 @@ def _is_mapped(sharding: Any) -> bool:
 def _typeof(stock: Callable[..., Any], x: Any) -> Any:
     """Newer chex asks the type, not the array, whether an output on one device is mapped."""
     aval = stock(x)
-    if is_traced(x) or not isinstance(x, jax.Array):
+    if not is_concrete(x):
         return aval
     if not _is_mapped(x.sharding) or x.sharding.num_devices > 1:
         return aval
@@ -77,6 +78,7 @@ def restore(ledger: Ledger) -> None:
     def devices(sharding: NamedSharding) -> Any:
         if not is_row_sharding(sharding):
             raise AttributeError("'NamedSharding' object has no attribute 'devices'")
+        emit("removed-name", "PmapSharding.devices")
         return sharding.mesh.devices.ravel()
 
     serve(ledger, "jax.sharding", {"PmapSharding": lambda: PmapSharding}, replace=True)

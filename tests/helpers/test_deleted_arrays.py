@@ -1,5 +1,3 @@
-import functools
-
 import jax
 import pytest
 
@@ -7,18 +5,10 @@ import pmap_compat
 from pmap_compat import pmap
 from tests.support import identity, ramp
 
-HELPERS = {
-    name: getattr(pmap_compat, name)
-    for name in (
-        "replicate",
-        "unreplicate",
-        "shard",
-        "unshard",
-        "flatten_axes",
-        "to_global",
-        "to_host_local",
-    )
-} | {"unflatten_axes": functools.partial(pmap_compat.unflatten_axes, sizes=(2, 4))}
+HELPERS = [
+    *("replicate", "unreplicate", "shard", "unshard", "flatten_axes", "unflatten_axes"),
+    *("to_global", "to_host_local"),
+]
 
 
 @pytest.mark.parametrize("name", HELPERS)
@@ -28,4 +18,4 @@ def test_a_helper_names_a_leaf_that_was_donated(name, keys):
     state = pmap(identity)({"a": ramp(8, 2), "b": value})
     pmap(identity, donate_argnums=0)(state["b"])
     with pytest.raises(RuntimeError, match=rf"{name}: tree\['b'\] .* deleted or donated"):
-        HELPERS[name](state)
+        getattr(pmap_compat, name)(state, *[(2, 4)] * (name == "unflatten_axes"))

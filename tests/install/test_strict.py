@@ -26,6 +26,15 @@ def output(x=X, **options):
     return jax.pmap(identity, **options)(x)
 
 
+def on_explicit_mesh(x):
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
+    return jax.device_put(x, jax.NamedSharding(mesh, jax.P("x")))
+
+
+def jit_on(*spec):
+    return jax.jit(jnp.square, in_shardings=on_mesh(X, range(4), *spec).sharding)
+
+
 def training_loop():
     step = jax.pmap(lambda w, x: (w - lax.pmean(x.mean(0), "i"), x.sum()), "i", donate_argnums=0)
     weights = replicate(np.ones(2, np.float32))
@@ -39,18 +48,26 @@ MIGRATED = {
     "arithmetic on outputs": lambda: (output() * 2 + output()).sum() + jnp.ones(()),
     "an input in place": lambda: output(on_mesh(X, range(4), "x")),
     "an unmapped total": lambda: jax.pmap(lambda x: lax.psum(x, "i"), "i", out_axes=None)(X) + 1,
+    "matching in_shardings": lambda: jit_on("x")(output()),
     "a static argument": lambda: jax.pmap(lambda x, n: x * n, static_broadcasted_argnums=1)(X, 2),
 }
 RELIANT = {
     "committed input": ("reshard", lambda: output(jax.device_put(X, devices(1)[0]))),
     "sliced output": ("reshard", lambda: output(output()[1:3])),
+    "explicit input": ("reshard", lambda: output(on_explicit_mesh(X))),
     "row": ("row-read", lambda: output()[0]),
     "committed operand": ("mixed-placement", lambda: output() + jax.device_put(1.0, devices(7)[0])),
     "derived values": ("mixed-placement", lambda: output().mean() + output(X[:2]).mean()),
+    "explicit operand": ("mixed-placement", lambda: output() + on_explicit_mesh(X)),
+    "other in_shardings": ("mixed-placement", lambda: jit_on()(output())),
     "nest": ("nesting", lambda: jax.pmap(jax.pmap(identity))(X)),
     "more rows": ("oversubscription", lambda: output(ramp(16), oversubscribe=True)),
     "function": ("removed-name", lambda: jax.device_put_replicated(1, jax.devices())),
     "option": ("removed-name", lambda: jax.config.jax_pmap_shmap_merge),
+    "attribute": ("removed-name", lambda: output().sharding.devices),
+    "one donated row": ("legacy-semantics", lambda: output(jnp.ones((1, 2)), donate_argnums=0)),
+    "donated to jit": ("legacy-semantics", lambda: jax.jit(jnp.square, donate_argnums=0)(output())),
+    "a larger machine": ("legacy-semantics", lambda: jax.pmap(identity).lower(ramp(16))),
     "empty argument": (
         "legacy-semantics",
         lambda: jax.pmap(lambda _, pair: sum(pair), in_axes=(None, 0))(None, (X, X)),
