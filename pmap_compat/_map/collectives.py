@@ -23,7 +23,9 @@ def apply(equation: Any, operands: Sequence[Any], scope: Scope) -> list[Any]:
     _check(primitive.name, params, total_size(spreads))
     if positional := tuple(axis for axis in params.get("axes", ()) if isinstance(axis, int)):
         operands = tracing.rebind(primitive, operands, {**params, "axes": positional})
-    if any(spread.depth > 1 for spread in spreads):
+    # vmap refuses an all_to_all in groups, even one over an axis other than its own.
+    vmapped = scope.packed if primitive.name == "all_to_all" else spreads
+    if any(spread.depth > 1 for spread in vmapped):
         return [packed.apply(primitive.name, x, params, spreads, scope) for x in operands]
     return tracing.rebind(primitive, operands, _on_mesh(equation, spreads, scope))
 

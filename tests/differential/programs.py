@@ -169,7 +169,7 @@ def afterwards(rng, size):
             lambda y: list(y),
             lambda y: y.mean(0) + jax.device_put(np.float32(1), device(number)),
             lambda y: copy.deepcopy(y) * jax.pmap(jnp.negative)(np.ones(2, "f")).sum(),
-            lambda y: jax.pmap(jnp.cos)(y[::-1]),
+            lambda y: jax.pmap(jnp.abs)(y[::-1]),
             lambda y: jax.pmap(jnp.sum)(y.T),
             lambda y: jax.pmap(jnp.add)(jax.device_put_replicated(y[row], [device(number)]), y[:1]),
         ]

@@ -108,3 +108,13 @@ def test_either_level_of_a_nest_may_ask_for_it(outer, inner):
 def test_the_inner_flag_does_not_cover_the_outer_rows():
     with pytest.raises(ValueError, match="only 8"):
         pmap(pmap(identity, oversubscribe=True))(ramp(9, 2))
+
+
+@pytest.mark.parametrize("collective", ["all_to_all", "psum_scatter", "all_gather", "psum"])
+def test_groups_of_an_outer_axis_work_where_only_the_inner_one_is_packed(collective):
+    def body(v):
+        axes = (0, 0) if collective == "all_to_all" else ()
+        return getattr(lax, collective)(v, "i", *axes, axis_index_groups=[[0, 3], [2, 1]])
+
+    x = ramp(4, 2, 2)
+    assert_close(packed(pmap(body))(x), pmap(pmap(body), "i")(x))
