@@ -54,12 +54,29 @@ def plain_aval(shape: tuple[int, ...], dtype: Any, weak_type: bool = False) -> A
         return jax.core.ShapedArray(shape, dtype, weak_type=weak_type)
 
 
+def has_custom_layout(x: Any) -> bool:
+    """Whether `x` orders its memory its own way, which executables misread without a word."""
+    return _relayout(x) is not None
+
+
+def _relayout(x: Any) -> Any:
+    if type(x) is not buffers.ArrayImpl or (layout := buffers.memory_layout(x)) is None:
+        return None
+    return _default_format_if_other(layout, x.sharding, x.aval)
+
+
+_default_format_if_other = device_cache(buffers.default_format_if_other)
+
+
 def place(value: Any, sharding: Any) -> jax.Array:
     """`value` under a fully addressable `sharding`. The result may share its buffers."""
     if type(value) is np.ndarray and value.dtype.kind in "fiubc":
         aval = _host_aval(value.shape, value.dtype, jax.config.jax_enable_x64)
         return _from_host(value, aval, sharding, copy=False)
     if type(value) is buffers.ArrayImpl:
+        if (default := _relayout(value)) is not None:
+            with tracing.eagerly():
+                value = jax.device_put(value, default)
         if value.sharding is sharding:
             return value
         if move := _direct_move(value.sharding, sharding, value.aval):

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pmap_compat._jax import VERSION, find
+from pmap_compat._jax import LEGACY_ENGINE_IS_DEFAULT, VERSION, find
 
 ArrayImpl = find("array:ArrayImpl")
 _batched_put = find("lib:xla_client.batched_device_put")
@@ -17,6 +17,7 @@ _reuse_input = find("lib:xla_client.ArrayCopySemantics.REUSE_INPUT")
 _relabel = find("array:ArrayImpl._rewrap_with_aval_and_sharding")
 _any_shard = find("array:ArrayImpl._fully_replicated_shard")
 _shards = find("array:ArrayImpl._arrays")
+_raw_layout = find("array:ArrayImpl._pjrt_layout")
 
 
 def shard_at(array: jax.Array, position: int) -> jax.Array:
@@ -95,3 +96,28 @@ def relabel(array: jax.Array, aval: Any, sharding: Any) -> jax.Array:
         shards = [shard.data for shard in array.addressable_shards]
         return jax.make_array_from_single_device_arrays(aval.shape, sharding, shards)
     return _relabel(array, aval, sharding)
+
+
+def memory_layout(array: Any) -> Any:
+    """Hashable, or None where it is unknown. The public `format` takes eight times as long."""
+    if LEGACY_ENGINE_IS_DEFAULT:
+        return None
+    try:
+        return array.format.layout if _raw_layout is None else array._pjrt_layout
+    except jax.errors.JaxRuntimeError:  # a backend without layouts
+        return None
+
+
+def default_format_if_other(layout: Any, sharding: Any, aval: Any) -> Any:
+    """A target for `jax.device_put` with the default layout; None if `layout` is that already."""
+    from jax.experimental.layout import Format, Layout
+
+    device = next(iter(sharding.addressable_devices))
+    try:
+        raw = device.client.get_default_layout(aval.dtype, sharding.shard_shape(aval.shape), device)
+    except jax.errors.JaxRuntimeError:
+        return None
+    own = layout if isinstance(layout, Layout) else Layout.from_pjrt_layout(layout)
+    default = Layout.from_pjrt_layout(raw)
+    is_default = (own.major_to_minor, own.tiling) == (default.major_to_minor, default.tiling)
+    return None if is_default else Format(default, sharding)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from pmap_compat._jax import LEGACY_ENGINE_IS_DEFAULT, find
-from pmap_compat._jax.buffers import uncommitted
+from pmap_compat._jax.buffers import ArrayImpl, uncommitted
 
 _cpp_function = find("lib:_jax.pjit")
 _CacheKeys = find("interpreters.pxla:JitGlobalCppCacheKeys")
@@ -143,14 +143,22 @@ def pairs_launches_by_text(platform: str) -> bool:
 
 
 def cross_process_launcher(compiled: Any, devices: Sequence[Any]) -> Callable[..., Any]:
-    """A way to call `compiled` that meets its peers even if they compiled other constants."""
+    """A way to call `compiled` that meets its peers even if they compiled other constants.
+
+    It takes arguments that are in place, and skips JAX's look at each, a third of a call's Python.
+    """
     try:
         call, constants = compiled._executable.unsafe_call, _constants(compiled)
+        call.in_handler = functools.partial(_buffers_of, call.in_handler)
         if pairs_launches_by_text(devices[0].platform):
             call.xla_executable = _NumberedLaunches(call.xla_executable, devices)
     except AttributeError:
         return compiled
     return functools.partial(call, *constants)
+
+
+def _buffers_of(general: Callable[[Any], Any], arguments: list[Any]) -> Any:
+    return arguments if set(map(type, arguments)) == {ArrayImpl} else general(arguments)
 
 
 class _NumberedLaunches:

@@ -42,9 +42,16 @@ class Awaited:
     result: Any
 
 
+def wait_for_launch(results: Sequence[Any]) -> None:
+    """The results of one launch are ready together, so one of them will do."""
+    for result in results:
+        if isinstance(result, jax.Array):
+            result.block_until_ready()
+            return
+
+
 def _awaited(structure: Any, leaves: Sequence[Any]) -> Any:
-    for leaf in leaves[:1]:  # The results of one launch are ready together.
-        leaf.block_until_ready()
+    wait_for_launch(leaves)
     return structure.unflatten(leaves)
 
 

@@ -11,6 +11,7 @@ import jax
 from pmap_compat._arrays.layout import is_row_sharding
 from pmap_compat._arrays.leaves import abstractify
 from pmap_compat._errors import DeletedArgumentError, count, describe
+from pmap_compat._jax.buffers import ArrayImpl
 from pmap_compat._map import prefix
 from pmap_compat._map.options import Options
 
@@ -30,7 +31,7 @@ class Arguments:
         self.tree = tuple(args), kwargs
         self.leaves, self.structure = jax.tree_util.tree_flatten(self.tree)
         try:
-            self.avals = list(map(abstractify, self.leaves))
+            self.avals = [x.aval if type(x) is ArrayImpl else abstractify(x) for x in self.leaves]
         except (TypeError, ValueError, OverflowError):
             self._blame_leaf()
             raise

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 
 from pmap_compat._arrays.layout import row_mesh, row_sharding, row_spec
 from pmap_compat._arrays.leaves import is_key, on_raw_data
-from pmap_compat._arrays.transfer import equivalent, place, plain_aval
+from pmap_compat._arrays.transfer import equivalent, has_custom_layout, place, plain_aval
 from pmap_compat._jax import buffers, dispatch, pacing, screening, tracing
 from pmap_compat._map import devices, staging, survey
 from pmap_compat._map.body import Axes, Body, struct, with_axis
@@ -75,7 +75,6 @@ class Program:
         self._donated = donated or (False,) * len(body.in_axes)
         self._local = functools.partial(row_sharding, layout.local_devices, copies=copies)
         self.in_shardings = list(map(self._local, body.in_axes))
-        self.needs_screening = screening.is_needed(len(layout.local_devices))
         self._is_padded = self._slots.is_padded
         self._spans_processes = layout.spans_processes
         self._launch: Callable[..., Any] = compiled
@@ -101,6 +100,7 @@ class Program:
             if aval.size == 0 and axis is not None and aval.dtype != jax.dtypes.float0
         ]
         self._is_repeatable = not (self._spans_processes or self._is_padded or self._empty_results)
+        self.needs_screening = self._is_repeatable and screening.is_needed(len(layout.devices))
 
     def __call__(self, leaves: Sequence[Any]) -> Sequence[Any]:
         with tracing.eagerly():
@@ -115,7 +115,7 @@ class Program:
             if self._is_padded:
                 for i, axis in enumerate(self._out_axes):
                     if axis is not None:
-                        results[i] = self._paced(self._unpad(axis)(results[i]))
+                        (results[i],) = self._paced([self._unpad(axis)(results[i])])
             return results
 
     def shortcut(self, leaves: Sequence[Any], result: Any) -> Any:
@@ -127,30 +127,23 @@ class Program:
         returned = pacing.Awaited(result) if self._waits else result
         return dispatch.shortcut(self._compiled, self.in_shardings, returned)
 
-    def _paced(self, results: Any) -> Any:
-        return jax.block_until_ready(results) if self._waits else results
+    def _paced(self, results: list[Any]) -> list[Any]:
+        if self._waits:
+            pacing.wait_for_launch(results)
+        return results
 
     def _run(self, args: list[Any]) -> list[Any]:
         try:
             return list(self._launch(*args))
         except dispatch.InvalidValue as error:
             raise invalid_value_error(self._name, error) from None
-        except ValueError:
-            # Memory layouts are rare and slow to look up, so we leave it to JAX to notice one.
-            formats = zip(args, self._compiled.input_formats[0])
-            foreign = {i: f for i, (x, f) in enumerate(formats) if _has_other_layout(x, f)}
-            if not foreign:
-                raise
-        self._is_repeatable = False
-        args = [jax.device_put(x, foreign[i]) if i in foreign else x for i, x in enumerate(args)]
-        return list(self._launch(*args))
 
     def _placed(self, x: Any, axis: int | None, sharding: Any, donated: bool) -> Any:
         if not isinstance(x, jax.Array):
             return place(staging.pad(x, axis, self._slots) if self._is_padded else x, sharding)
         if self._is_padded and axis is not None:
             return self._pad(axis)(place(x, self._local(None)))
-        if x.sharding is sharding:
+        if x.sharding is sharding and not has_custom_layout(x):
             return x
         if not x.is_fully_addressable:
             x = _own_copy(x)
@@ -158,10 +151,6 @@ class Program:
         if donated and survives_donation(x, axis, sharding):
             return on_raw_data(lambda data: jax.device_put(data, may_alias=False), placed)
         return placed
-
-
-def _has_other_layout(x: Any, wanted: Any) -> bool:
-    return type(x) is buffers.ArrayImpl and x.format.layout != wanted.layout
 
 
 def _own_copy(x: jax.Array) -> Any:
@@ -181,6 +170,8 @@ def survives_donation(x: jax.Array, axis: int | None, sharding: Any) -> bool:
 
 
 def _needs_no_care(x: Any, axis: int | None, sharding: Any, donated: bool) -> bool:
+    if has_custom_layout(x):
+        return False
     if not isinstance(x, jax.Array) or x.sharding is sharding:
         return True
     if not x.is_fully_addressable or (donated and survives_donation(x, axis, sharding)):

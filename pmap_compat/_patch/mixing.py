@@ -10,7 +10,7 @@ import jax
 from pmap_compat import _events
 from pmap_compat._arrays.layout import is_row_sharding
 from pmap_compat._arrays.leaves import is_output, on_raw_data
-from pmap_compat._arrays.transfer import equivalent, plain_aval
+from pmap_compat._arrays.transfer import equivalent, has_custom_layout, plain_aval
 from pmap_compat._jax import hooks
 from pmap_compat._patch import announce
 from pmap_compat._patch.ledger import Ledger
@@ -36,9 +36,13 @@ def _type_without_mesh(stock: Callable[..., Any], array: Any) -> Any:
     return plain_aval(aval.shape, aval.dtype, aval.weak_type)
 
 
+def _is_movable(x: Any) -> bool:
+    return is_output(x) and not x.is_deleted() and not has_custom_layout(x)
+
+
 def _describe_as_movable(stock: Callable[..., Any], argument: Any) -> Any:
     description = stock(argument)
-    return hooks.as_movable(description) if is_output(argument) else description
+    return hooks.as_movable(description) if _is_movable(argument) else description
 
 
 def _checked_shortcut(
@@ -63,7 +67,7 @@ def _looks_placed_but_is_not(x: Any, wanted: Any) -> bool:
 def _accept_outputs(stock: Callable[..., Any], args: Any, shardings: Any, *rest: Any) -> None:
     def is_moved(x: Any, wanted: Any) -> bool:
         return (
-            is_output(x)
+            _is_movable(x)
             and hasattr(wanted, "num_devices")
             and not _looks_placed_but_is_not(x, wanted)
         )
@@ -72,6 +76,6 @@ def _accept_outputs(stock: Callable[..., Any], args: Any, shardings: Any, *rest:
 
 
 def _copy_in_place(stock: Callable[..., Any], x: Any, **params: Any) -> Any:
-    if is_output(x):
+    if _is_movable(x):
         return on_raw_data(lambda data: jax.device_put(data, may_alias=False), x)
     return stock(x, **params)

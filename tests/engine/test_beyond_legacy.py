@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from pmap_compat import pmap, sharding
+from pmap_compat import pmap, sharding, to_global
 from tests.support import assert_close, devices, identity, needs_our_engine, plus_total, ramp
 
 pytestmark = needs_our_engine
@@ -38,15 +38,27 @@ def test_calls_inside_set_mesh(kind, size, wrap):
     assert_close(got, wanted)
 
 
-def test_an_input_with_its_own_memory_layout():
+LAYOUT_USERS = {
+    "call": lambda: pmap(identity),
+    "reversed": lambda: pmap(identity, devices=devices(3, 2, 1, 0)),
+    "unmapped": lambda: lambda x: pmap(lambda _, y: y, in_axes=(0, None))(X, x)[0],
+    "compiled": lambda: pmap(identity).lower(ramp(4, 2, 3)).compile(),
+    "to_global": lambda: lambda x: to_global(x, mesh=mesh_of("Auto")),
+    "copy": lambda: jnp.copy,
+}
+
+
+@pytest.mark.parametrize("patched", [False, True])
+@pytest.mark.parametrize("make", LAYOUT_USERS.values(), ids=LAYOUT_USERS)
+def test_an_input_with_its_own_memory_layout(make, patched, request):
     from jax.experimental.layout import Format, Layout
 
-    x = ramp(4, 2, 3)
+    if patched:
+        request.getfixturevalue("installed")
+    x, f = ramp(4, 2, 3), make()
     rows = pmap(identity)(x).sharding
-    f = pmap(lambda v: v + 1)
-    f(jax.device_put(x, rows))
-    for _ in range(2):
-        assert_close(f(jax.device_put(x, Format(Layout((0, 2, 1)), rows))), x + 1)
+    for place in [rows] + [Format(Layout((0, 2, 1)), rows)] * 2:
+        assert_close(f(jax.device_put(x, place)) + 1, x + 1)
 
 
 def test_a_jit_around_the_map_uses_its_devices_and_takes_row_zero_for_none():

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.layout import Format, Layout
 from jax.sharding import Mesh
 
 import pmap_compat
@@ -158,6 +159,12 @@ def check_one_process_alone_can_use_the_helpers():
         assert_close(unshard(shard(ramp(5), pad=True), 5), ramp(5))
         with pmap_compat.install():
             assert_close(jax.pmap(identity)(ramp(2))[1] + 1, 3)
+
+
+def check_an_input_with_its_own_memory_layout():
+    x, f = ramp(4, 2, 3), pmap(plus_total, "i")
+    transposed = Format(Layout((0, 2, 1)), f(mine(x)).sharding)
+    assert_close(f(jax.device_put(mine(x), transposed)), mine(x + x.sum(0)))
 
 
 def check_explain_writes_the_conversions():
