@@ -120,8 +120,8 @@ def wheel(session: nox.Session) -> None:
             with session.chdir(scratch):
                 session.run("pmap-compat", "run", "--cpu-devices", "8", script)
                 session.run("pmap-compat", "rule", "PM001", silent=True)
-                marker = "import importlib.resources as r; r.read_text('pmap_compat', 'py.typed')"
-                session.run("python", "-c", marker)
+                typed = "import pkgutil; pkgutil.get_data('pmap_compat', 'py.typed')"
+                session.run("python", "-c", typed)
 
 
 @nox.session

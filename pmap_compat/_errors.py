@@ -17,6 +17,13 @@ class DeletedArgumentError(ValueError, RuntimeError):
     """An argument's buffer is gone. The legacy engine raised either type, by where it noticed."""
 
 
+def invalid_value_error(name: str, error: BaseException | None) -> FloatingPointError:
+    return FloatingPointError(
+        f"Invalid value ({getattr(error, 'ty', error)}) encountered in the parallel computation "
+        f"of {name}. To find the operation, run it under jax.vmap with the same axis_name."
+    )
+
+
 def describe(value: Any) -> str:
     """Such as `float32 of shape (4, 2)`."""
     if not hasattr(value, "shape"):

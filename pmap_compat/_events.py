@@ -37,7 +37,7 @@ class LegacyBehaviorError(RuntimeError):
 
 
 listeners: list[Callable[[Event], None]] = []
-on_listening: dict[str, Callable[[], None]] = {}  # Drops caches that would hide events.
+on_listening: list[Callable[[], None]] = []  # Drops caches that would hide events.
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
@@ -61,7 +61,7 @@ def emit(kind: str, subject: str, nbytes: int = 0) -> None:
 def listening(listener: Callable[[Event], None]) -> Iterator[None]:
     """Tell `listener` of the events of every thread."""
     listeners.append(listener)
-    for prepare in list(on_listening.values()):
+    for prepare in on_listening:
         prepare()
     try:
         yield

@@ -12,6 +12,8 @@ from pmap_compat._arrays.layout import Device, device_cache
 from pmap_compat._arrays.leaves import on_raw_data
 from pmap_compat._jax import buffers, tracing
 
+_Move = Callable[[Any], jax.Array]
+
 # XLA compiles many small programs faster than one with thousands of results.
 _LEAVES_PER_PROGRAM = 128
 
@@ -71,8 +73,7 @@ _default_format_if_other = device_cache(buffers.default_format_if_other)
 def place(value: Any, sharding: Any) -> jax.Array:
     """`value` under a fully addressable `sharding`. The result may share its buffers."""
     if type(value) is np.ndarray and value.dtype.kind in "fiubc":
-        aval = _host_aval(value.shape, value.dtype, jax.config.jax_enable_x64)
-        return _from_host(value, aval, sharding, copy=False)
+        return _host_move(sharding, value.shape, value.dtype, jax.config.jax_enable_x64)(value)
     if type(value) is buffers.ArrayImpl:
         if (default := _relayout(value)) is not None:
             with tracing.eagerly():
@@ -87,14 +88,15 @@ def place(value: Any, sharding: Any) -> jax.Array:
         return on_raw_data(lambda data: buffers.reshard(data, sharding), value)
 
 
-def _from_host(value: np.ndarray, aval: Any, sharding: Any, copy: bool) -> jax.Array:
-    devices, indices = _parts(sharding, value.shape)
-    return buffers.assemble(aval, sharding, [value[index] for index in indices], devices, copy)
-
-
 @device_cache
-def _host_aval(shape: tuple[int, ...], dtype: Any, x64: bool) -> Any:
-    return plain_aval(shape, jax.dtypes.canonicalize_dtype(dtype))
+def _host_move(sharding: Any, shape: tuple[int, ...], dtype: Any, x64: bool) -> _Move:
+    return _sender(plain_aval(shape, jax.dtypes.canonicalize_dtype(dtype)), sharding, copy=False)
+
+
+def _sender(aval: Any, sharding: Any, copy: bool) -> _Move:
+    """From a NumPy array of this type to its shards."""
+    devices, indices = _parts(sharding, aval.shape)
+    return lambda x: buffers.assemble(aval, sharding, [x[i] for i in indices], devices, copy)
 
 
 @device_cache
@@ -104,7 +106,7 @@ def _parts(sharding: Any, shape: tuple[int, ...]) -> tuple[list[Device], list[An
 
 
 @device_cache
-def _direct_move(source: Any, target: Any, aval: Any) -> Callable[[Any], jax.Array] | None:
+def _direct_move(source: Any, target: Any, aval: Any) -> _Move | None:
     """A quicker way than JAX's general one, which plans each move anew or compiles a slicer."""
     if source.memory_kind != target.memory_kind or equivalent(source, target, aval.ndim):
         return None
@@ -119,9 +121,11 @@ def _direct_move(source: Any, target: Any, aval: Any) -> Callable[[Any], jax.Arr
         if len(blocks(target, aval.shape)) < len(devices):
             return None  # JAX 0.10 fails to copy one host buffer to several devices.
 
+        send = _sender(aval, target, copy=True)
+
         def slice_on_host(x: jax.Array) -> jax.Array:
             with jax.transfer_guard("allow"):  # A CPU array is host memory already.
-                return _from_host(np.asarray(x), aval, target, copy=True)
+                return send(np.asarray(x))
 
         return slice_on_host
     held = {block.extent: block.position for block in blocks(source, aval.shape)}

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
+from pmap_compat._errors import invalid_value_error
 from pmap_compat._jax import LEGACY_ENGINE_IS_DEFAULT, find
 from pmap_compat._jax.buffers import ArrayImpl, uncommitted
 
@@ -50,14 +52,19 @@ def cached_dispatch(
     def on_move(value: Any, sharding: Any, layout: Any) -> jax.Array:
         return place(value, sharding)
 
+    def on_invalid_value(*args: Any, **kwargs: Any) -> None:
+        raise invalid_value_error(name, sys.exc_info()[1])
+
     if not _shortcuts_work():
         return uncached
     try:
-        return _cpp_function(
+        cached = _cpp_function(
             name, uncached, on_miss, list(static_argnums), [], _CacheKeys(), _registry, on_move
         )
     except TypeError:
         return uncached
+    cached._fun = on_invalid_value  # `jax_debug_nans` calls this to locate what it has found.
+    return cached
 
 
 def flatten_as_launched(tree: Any) -> tuple[list[Any], Any]:

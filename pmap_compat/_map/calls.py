@@ -80,7 +80,7 @@ class Calls:
         if program.needs_screening:
             self.needs_screening = True
         result = structure.unflatten(program(leaves))
-        return result, program.shortcut(leaves, result)
+        return result, None if _events.listeners else program.shortcut(leaves, result)
 
     def arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
         return Arguments(self.fun, self.options, args, kwargs)

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import operator
 import types
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from pmap_compat import _events
 from pmap_compat._arrays.transfer import place
-from pmap_compat._events import listeners
-from pmap_compat._jax.dispatch import InvalidValue, cached_dispatch
-from pmap_compat._jax.screening import is_suspect
+from pmap_compat._jax import dispatch, hooks, screening
 from pmap_compat._map.calls import Calls
 from pmap_compat._map.options import Options
-from pmap_compat._map.program import invalid_value_error
 from pmap_compat._map.stages import Lowered, Traced
 from pmap_compat._map.trace import function_name
+
+# A report has to see every call. While it listens, no new shortcuts are made.
+_events.on_listening.append(hooks.forget_shortcuts)
 
 
 class PmapFunction:
@@ -26,20 +30,34 @@ class PmapFunction:
         vars(self).update((k, v) for k, v in attributes if not hasattr(PmapFunction, k))
         functools.update_wrapper(self, fun, updated=())
         self._fun, self._calls = fun, Calls(fun, options)
-        self._dispatch = cached_dispatch(function_name(fun), self._calls, options.static, place)
+        calls, owner = self._calls, weakref.ref(self)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        calls = self._calls
-        if listeners or (calls.needs_screening and is_suspect(args, kwargs, calls.options.donated)):
-            return calls(*args, **kwargs)[0]
-        try:
-            return self._dispatch(*args, **kwargs)
-        except InvalidValue as error:
-            raise invalid_value_error(function_name(self._fun), error) from None
-        except (TypeError, ValueError):
-            if calls.options.static:  # The C++ cache does not say which one it cannot hash.
-                calls.arguments(args, kwargs)
-            raise
+        def miss(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+            result, shortcut = calls(*args, **kwargs)
+            if calls.needs_screening and (function := owner()) is not None:
+                function._check_each_call()
+            return result, shortcut
+
+        self._dispatch = dispatch.cached_dispatch(function_name(fun), miss, options.static, place)
+        self._entry = self._dispatch
+        if options.static:
+            self._check_each_call()
+
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    else:
+        # Straight into C++: a method here would add a fifth to the time of a small call.
+        __call__ = property(operator.attrgetter("_entry"))
+
+        def __getattr__(self, name: str) -> Any:
+            if name != "__signature__":  # which `inspect` cannot get from that `__call__`
+                raise AttributeError(f"'PmapFunction' object has no attribute {name!r}")
+            return inspect.signature(self._fun)
+
+    def _check_each_call(self) -> None:
+        self._entry = functools.partial(_checked_call, self._calls, self._dispatch)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Traced:
         """Trace for these arguments, which may be `jax.ShapeDtypeStruct`s."""
@@ -69,3 +87,14 @@ class PmapFunction:
 
     def __repr__(self) -> str:
         return f"<PmapFunction of {self._fun!r}>"
+
+
+def _checked_call(calls: Calls, cached: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if calls.needs_screening and screening.is_suspect(args, kwargs, calls.options.donated):
+        return calls(*args, **kwargs)[0]
+    try:
+        return cached(*args, **kwargs)
+    except (TypeError, ValueError):
+        if calls.options.static:  # The C++ cache does not say which one it cannot hash.
+            calls.arguments(args, kwargs)
+        raise

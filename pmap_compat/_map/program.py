@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding
 from pmap_compat._arrays.layout import row_mesh, row_sharding, row_spec
 from pmap_compat._arrays.leaves import is_key, on_raw_data
 from pmap_compat._arrays.transfer import equivalent, has_custom_layout, place, plain_aval
+from pmap_compat._errors import invalid_value_error
 from pmap_compat._jax import buffers, dispatch, pacing, screening, tracing
 from pmap_compat._map import devices, staging, survey
 from pmap_compat._map.body import Axes, Body, struct, with_axis
@@ -55,13 +56,6 @@ def compiled_program(body: Body, donated: tuple[bool, ...]) -> Program:
             return Program(body, donated, lowered.compile())
 
     return body.memo(("program", donated), build)
-
-
-def invalid_value_error(name: str, error: Exception) -> FloatingPointError:
-    return FloatingPointError(
-        f"Invalid value ({getattr(error, 'ty', error)}) encountered in the parallel computation "
-        f"of {name}. To find the operation, run it under jax.vmap with the same axis_name."
-    )
 
 
 class Program:

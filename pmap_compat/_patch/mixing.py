@@ -25,7 +25,6 @@ def restore(ledger: Ledger) -> None:
     ledger.wrap(hooks.compiled_argument_check(), _accept_outputs)
     ledger.wrap(hooks.copy_rule(), _copy_in_place)
     ledger.wrap(hooks.uncached_call(), announce.jit_call)
-    ledger.set(_events.on_listening, "jit", hooks.forget_shortcuts)
     hooks.forget_shortcuts()
 
 

@@ -1,5 +1,6 @@
 import copy
 import gc
+import inspect
 import pickle
 import threading
 import weakref
@@ -124,3 +125,17 @@ def test_an_unhashable_callable_can_be_mapped():
 )
 def test_the_function_can_be_copied_and_pickled(duplicate):
     assert_close(duplicate(pmap(plus_total, "i", in_axes=(0,)))(ramp(2)), ramp(2) + 3)
+
+
+def test_the_signature_is_the_functions():
+    f = pmap(lambda x, *, scale=2: x)
+    assert inspect.getfullargspec(f)[0::4] == (["x"], ["scale"])
+    assert not hasattr(f, "scale")
+
+
+def test_debug_nans_catches_a_call_that_was_cached_before_it():
+    f = pmap(jnp.log, donate_argnums=0)
+    f(pmap(identity)(ramp(2)))
+    negative = pmap(identity)(-ramp(2))
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match=r"\(nan\).* of log"):
+        f(negative)
