@@ -53,16 +53,21 @@ def quartiles(values: list[float]) -> list[float]:
     return statistics.quantiles(values, n=4, method="inclusive")
 
 
+def show_progress(text: str) -> None:
+    if sys.stderr.isatty():  # In a log, the line that ends each case is progress enough.
+        print(f"\r{text}\033[K", end="", file=sys.stderr)
+
+
 def measure(case: Case, workers: dict[str, Worker], rounds: int) -> dict[str, Any]:
     engines = case.engines.split()
     answers: dict[str, list[dict[str, Any]]] = {engine: [] for engine in engines}
     for number in range(rounds):
-        print(f"\r{case.label}: round {number + 1} of {rounds}\033[K", end="", file=sys.stderr)
+        show_progress(f"{case.label}: round {number + 1} of {rounds}")
         turn = number % len(engines)
         for engine in engines[turn:] + engines[:turn]:
             worker = workers.get(engine, workers["current"])
             answers[engine].append(worker.measure(case.workload, engine))
-    print("\r\033[K", end="", file=sys.stderr)
+    show_progress("")
     reference = answers[case.reference]
     measured = {}
     for engine, own in answers.items():

@@ -1,0 +1,48 @@
+"""Small reductions that share one collective give what they would one by one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from pmap_compat import pmap
+from pmap_compat._map import combining
+from tests.support import assert_close, needs_our_engine, ramp
+
+pytestmark = [
+    needs_our_engine,
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="other backends combine them"),
+]
+TREE = [
+    *(ramp(4), ramp(4, 2, 3), ramp(4, 0), ramp(4, 5, dtype=np.int32)),
+    *(ramp(4, 10_000), -ramp(4, 3), ramp(4, dtype=np.int32)),
+]
+
+
+@pytest.fixture(autouse=True)
+def unlimited(monkeypatch):
+    monkeypatch.setattr(combining, "limit", lambda body: 1000)
+
+
+@pytest.mark.parametrize("name", ["psum", "pmax", "pmin"])
+@pytest.mark.parametrize("devices", [4, 3], ids=["a device per row", "padded"])
+def test_leaves_of_any_size_and_dtype_keep_their_own_results(name, devices):
+    options = {"devices": jax.devices()[:devices], "oversubscribe": True, "out_axes": None}
+    got = pmap(lambda tree: getattr(lax, name)(tree, "i"), "i", **options)(TREE)
+    assert [x.dtype for x in got] == [x.dtype for x in TREE]
+    assert_close(got, [getattr(np, name[1:])(x, 0) for x in TREE])
+
+
+def test_there_is_one_collective_per_dtype_and_one_per_large_leaf():
+    text = pmap(lambda tree: lax.psum(tree, "i"), "i").lower(TREE).as_text()
+    assert text.count("stablehlo.all_reduce") == 3
+
+
+def test_a_reduction_may_take_the_result_of_the_one_before():
+    def body(x, y):
+        a, b = lax.psum(x, "i"), lax.psum(y, "i")
+        return lax.psum(a, "i"), lax.psum(b, "i"), lax.psum(x, "i", axis_index_groups=[[0], [1]])
+
+    x = ramp(2)
+    assert_close(pmap(body, "i")(x, 10 * x), (jnp.full(2, 6), jnp.full(2, 60), x))
