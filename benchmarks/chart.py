@@ -19,8 +19,8 @@ def draw(results: list[dict[str, Any]], version: str, path: Path) -> None:
         for line, result in enumerate(shown):
             engines = result["engines"]
             if own := engines.get(result["ours"] if series == "ours" else series):
-                points.append((own["seconds"][1] / engines["legacy"]["seconds"][1], line))
-        axes.plot(*zip(*points), "o", color=colour, label=label)
+                points.append((own["ratio_to_legacy"], line))
+        axes.plot(*zip(*points), "o", color=colour, label=label, alpha=0.8)
     axes.axvline(1, color="grey", linewidth=1)
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}")

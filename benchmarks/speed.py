@@ -53,6 +53,10 @@ def quartiles(values: list[float]) -> list[float]:
     return statistics.quantiles(values, n=4, method="inclusive")
 
 
+def ratios(own: list[dict[str, Any]], other: list[dict[str, Any]]) -> list[float]:
+    return quartiles([a["seconds"] / b["seconds"] for a, b in zip(own, other)])
+
+
 def show_progress(text: str) -> None:
     if sys.stderr.isatty():  # In a log, the line that ends each case is progress enough.
         print(f"\r{text}\033[K", end="", file=sys.stderr)
@@ -71,15 +75,17 @@ def measure(case: Case, workers: dict[str, Worker], rounds: int) -> dict[str, An
     reference = answers[case.reference]
     measured = {}
     for engine, own in answers.items():
-        pairs = list(zip(own, reference))
+        pairs = zip(own, reference)
         if not all(math.isclose(a["checksum"], b["checksum"], rel_tol=1e-4) for a, b in pairs):
             sys.exit(f"{case.label}: {engine} computed other values than {case.reference}")
         measured[engine] = {
             "jax": own[0]["jax"],
             "seconds": quartiles([answer["seconds"] for answer in own]),
-            "ratio": quartiles([a["seconds"] / b["seconds"] for a, b in pairs]),
+            "ratio": ratios(own, reference),
             "peak_bytes": own[0]["peak_bytes"],
         }
+        if "legacy" in answers:
+            measured[engine]["ratio_to_legacy"] = ratios(own, answers["legacy"])[1]
     return case._asdict() | {"engines": measured}
 
 
@@ -99,7 +105,7 @@ def summary(result: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--legacy", required=True, help="an interpreter with JAX 0.7.2")
-    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--only", default="", help="comma-separated parts of workload names")
     parser.add_argument("--out", type=Path, help="a folder for the JSON and the chart")
     args = parser.parse_args()

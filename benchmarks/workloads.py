@@ -130,22 +130,23 @@ def first_call(engine: Any) -> Task:
     stacked = jax.tree.map(lambda x: np.stack([x] * DEVICES), params)
     scales = itertools.count(1)
 
-    def run(_: None) -> Any:
+    def wrap() -> Any:
         # A new constant each time, or a compilation cache would answer.
         scale = 1 + next(scales) * 2.0**-22
-        fresh = engine.pmap(lambda p, b: _train_step(p, (b[0] * scale, b[1]), _pmean), DEVICES)
-        return fresh(stacked, batch)
+        return engine.pmap(lambda p, b: _train_step(p, (b[0] * scale, b[1]), _pmean), DEVICES)
 
-    return Task(run)
+    # The function outlives the timing, which would otherwise include freeing its executable.
+    return Task(lambda fresh: fresh(stacked, batch), prepare=wrap)
 
 
 def first_increment(engine: Any, leaves: int = LEAVES, rows: int = DEVICES) -> Task:
     tree, steps = host_tree(rows, leaves=leaves), itertools.count(1)
 
-    def run(step: int) -> Any:
-        return engine.pmap(lambda tree: jax.tree.map(lambda x: x + step, tree), rows)(tree)
+    def wrap() -> Any:
+        step = next(steps)
+        return engine.pmap(lambda tree: jax.tree.map(lambda x: x + step, tree), rows)
 
-    return Task(run, prepare=lambda: next(steps))
+    return Task(lambda fresh: fresh(tree), prepare=wrap)
 
 
 def _loop(engine: Any, layers: int, width: int, batch_size: int, steps: int) -> Task:

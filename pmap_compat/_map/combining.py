@@ -23,6 +23,7 @@ from pmap_compat._map.scope import Scope
 _SMALL_BYTES = 32 * 1024
 _COMBINED_BYTES = 1024 * 1024
 _EQUATIONS_PER_LEAF = 100
+_FEWEST_LEAVES = 16  # Fewer do not repay the fixed part of the compile time.
 
 
 def limit(body: Body) -> int:
@@ -35,14 +36,15 @@ def limit(body: Body) -> int:
         return 0
     if body.axis.size != body.axis.local_size:
         return sys.maxsize
-    return survey.of_body(body).equations // _EQUATIONS_PER_LEAF
+    affordable = survey.of_body(body).equations // _EQUATIONS_PER_LEAF
+    return affordable if affordable >= _FEWEST_LEAVES else 0
 
 
 def runs(equations: Sequence[Any], most: int) -> Iterator[list[Any]]:
     """The equations in order; those in one list are independent reductions of the same kind."""
     for kind, alike in itertools.groupby(equations, _kind):
         members = list(alike)
-        combined = most if kind is not None and most > 2 else 0
+        combined = most if kind is not None else 0
         run: list[Any] = []
         results: set[Any] = set()
         size = 0
