@@ -22,7 +22,7 @@ from pmap_compat._map.scope import Scope
 
 _SMALL_BYTES = 32 * 1024
 _COMBINED_BYTES = 1024 * 1024
-_EQUATIONS_PER_LEAF = 100
+_EQUATIONS_PER_LEAF = 60
 _FEWEST_LEAVES = 16  # Fewer do not repay the fixed part of the compile time.
 
 
