@@ -42,14 +42,14 @@ def call(options: Options, arguments: Arguments, body: Body) -> None:
     for i, (x, axis, donated) in enumerate(zip(arguments.leaves, axes, arguments.donated())):
         if not is_concrete(x):
             continue
-        subject = f"{body.name}: {arguments.name(i)}"
         wanted = row_sharding(layout.local_devices, axis, layout.spread.copies)
         is_in_place = equivalent(x.sharding, wanted, x.ndim)
         is_misplaced = (x.committed and not is_in_place) or has_explicit_axes(x.sharding)
         if is_misplaced or provenance.inherited_devices(x):
-            emit("reshard", subject, x.nbytes)
+            emit("reshard", f"{body.name}: {arguments.name(i)}", x.nbytes)
         elif donated and is_in_place and survives_donation(x, axis, wanted):
-            emit("legacy-semantics", f"{subject} survives its donation", x.nbytes)
+            subject = f"{body.name}: {arguments.name(i)} survives its donation"
+            emit("legacy-semantics", subject, x.nbytes)
 
 
 def _differences(options: Options, arguments: Arguments, body: Body) -> list[str]:
