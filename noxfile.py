@@ -37,7 +37,7 @@ def python(minor: int) -> str:
 
 def on_jax(*versions: str, minor: int | None = None):
     def interpreter(version: str) -> str:
-        return python(minor or (12 if version == "0.12.1" else 11))
+        return python(minor or (12 if version in ("0.11.2", "0.12.1") else 11))
 
     cases = [nox.param(interpreter(version), version, id=version) for version in versions]
     return nox.parametrize("python,jax", cases)
@@ -82,7 +82,7 @@ def tests(session: nox.Session, jax: str) -> None:
 
 
 @nox.session
-@on_jax("0.4.38", LEGACY, "0.9.2")
+@on_jax("0.4.38", LEGACY, "0.9.2", "0.11.2")
 def older(session: nox.Session, jax: str) -> None:
     """Run a short suite. On 0.7.2 it checks the conformance answers against the legacy engine."""
     install(session, jax)

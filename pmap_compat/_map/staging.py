@@ -35,13 +35,19 @@ def sharded(body: Body, mesh: Any, slots: Spread, out_axes: Axes) -> Callable[..
         results = jax.vmap(one_row, body.in_axes, stacked, slots, slots.depth)(*blocks)
         return tuple(x[0] if axis is None else x for x, axis in zip(results, out_axes))
 
+    per_device = one_slot if slots.depth == 1 else several_slots
     return jax.shard_map(
-        one_slot if slots.depth == 1 else several_slots,
+        lambda *blocks: per_device(*map(_unread_if_empty, blocks)),
         mesh=mesh,
         in_specs=tuple(map(row_spec, body.in_axes)),
         out_specs=tuple(map(row_spec, out_axes)),
         check_vma=False,  # A row's value may differ between devices whatever its out_axes say.
     )
+
+
+def _unread_if_empty(block: Any) -> Any:
+    """The compiler of JAX 0.11.2 crashes on a `shard_map` that reads an empty operand."""
+    return block if block.size or block.dtype == jax.dtypes.float0 else jnp.zeros_like(block)
 
 
 def pad(x: Any, axis: int | None, slots: Spread) -> Any:

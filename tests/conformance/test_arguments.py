@@ -98,6 +98,14 @@ def test_weak_types_survive_in_both_directions():
     assert (pmap(lambda x: 2.0)(half) * half).dtype == jnp.bfloat16
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["called", "jitted"])
+def test_an_empty_leaf_may_come_beside_others(wrap):
+    f = wrap(pmap(lambda x, empty: (x + empty.sum(), empty)))
+    full, empty = f(ramp(4), ramp(4, 0, dtype=np.int32))
+    assert_close(full, ramp(4))
+    assert (empty.shape, empty.dtype) == ((4, 0), np.int32)
+
+
 def test_empty_rows_keep_their_shape():
     for _ in range(2):
         got = pmap(plus_total, "i")(np.zeros((4, 0), np.float32))
