@@ -104,7 +104,12 @@ def row_sharding(
 
 @device_cache
 def _row_sharding(devices: tuple[Device, ...], axis: int | None, copies: int) -> NamedSharding:
-    return NamedSharding(row_mesh(devices, copies), row_spec(axis))
+    return rows_on_mesh(row_mesh(devices, copies), axis)
+
+
+@device_cache
+def rows_on_mesh(mesh: Any, axis: int | None) -> NamedSharding:
+    return NamedSharding(mesh, row_spec(axis))
 
 
 def is_row_sharding(sharding: Any) -> bool:

@@ -81,11 +81,16 @@ def eagerly() -> Iterator[None]:
         yield
 
 
-def origin_of(equation: Any) -> contextlib.AbstractContextManager[None]:
-    """Credit new equations to the source line and name scope of `equation`."""
+def source_of(equation: Any) -> Any:
+    """The source line and name scope of `equation`, below the current scope."""
     info = equation.source_info
-    names = _source_info.current_name_stack() + info.name_stack
-    return _source_info.user_context(info.traceback, name_stack=names)
+    return info.replace(name_stack=_source_info.current_name_stack() + info.name_stack)
+
+
+def origin_of(equation: Any) -> contextlib.AbstractContextManager[None]:
+    """Credit new equations to the source of `equation`."""
+    info = source_of(equation)
+    return _source_info.user_context(info.traceback, name_stack=info.name_stack)
 
 
 def rebind(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:

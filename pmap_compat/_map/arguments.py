@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -107,10 +108,14 @@ class Arguments:
                 )
 
     def name(self, index: int) -> str:
-        return self._name_of_path(jax.tree_util.tree_leaves_with_path(self.tree)[index][0])
+        return self._name_of_path(self._paths[index])
 
     def described(self, index: int) -> str:
         return f"{self.name(index)} ({describe(self.leaves[index])})"
+
+    @functools.cached_property
+    def _paths(self) -> list[tuple[Any, ...]]:
+        return [path for path, _ in jax.tree_util.tree_leaves_with_path(self.tree)]
 
     def _statics(self, args: Sequence[Any]) -> dict[int, Any]:
         numbers = self._options.static

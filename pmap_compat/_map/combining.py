@@ -22,21 +22,24 @@ from pmap_compat._map.scope import Scope
 
 _SMALL_BYTES = 32 * 1024
 _COMBINED_BYTES = 1024 * 1024
-_EQUATIONS_PER_LEAF = 60
-_FEWEST_LEAVES = 16  # Fewer do not repay the fixed part of the compile time.
+_COMBINED_LEAVES = 128  # Compile time grows faster than the leaves of one collective.
+# A body must be this large to hide the compile time of combining: a fixed part, and one per leaf.
+_EQUATIONS_TO_START = 400
+_EQUATIONS_PER_LEAF = 8
+_FEWEST_LEAVES = 16  # Fewer do not repay the fixed part.
 
 
 def limit(body: Body) -> int:
     """How many reductions in a row to combine.
 
-    Each adds about as much compile time as two or three equations. Within one process, that is
-    held to a few percent of the first call; across processes, the round trips matter more.
+    Within one process, the compile time that this adds is held to a few percent of the first
+    call; across processes, the round trips matter more.
     """
     if body.axis.platform != "cpu" or body.axis.size == 1:
         return 0
     if body.axis.size != body.axis.local_size:
         return sys.maxsize
-    affordable = survey.of_body(body).equations // _EQUATIONS_PER_LEAF
+    affordable = (survey.of_body(body).equations - _EQUATIONS_TO_START) // _EQUATIONS_PER_LEAF
     return affordable if affordable >= _FEWEST_LEAVES else 0
 
 
@@ -53,7 +56,7 @@ def runs(equations: Sequence[Any], most: int) -> Iterator[list[Any]]:
             if _nbytes(operand.aval) > _SMALL_BYTES and operand not in results:
                 yield [equation]
                 continue
-            if operand in results or size > _COMBINED_BYTES:
+            if operand in results or size > _COMBINED_BYTES or len(run) == _COMBINED_LEAVES:
                 yield run
                 run, results, size = [], set(), 0
             run.append(equation)
@@ -71,7 +74,7 @@ def reduce_together(equation: Any, operands: Sequence[Any], scope: Scope) -> lis
         by_type.setdefault((aval.dtype, aval.weak_type), []).append(i)
     results = list(operands)
     for members in by_type.values():
-        parts = lax.optimization_barrier([operands[i] for i in members])
+        parts = [operands[i] for i in members]
         joined = lax.concatenate([lax.reshape(part, (part.size,)) for part in parts], 0)
         (total,) = collectives.apply(equation, [joined], scope)
         starts = _opaque(np.cumsum([0, *(part.size for part in parts[:-1])], dtype=np.int32), scope)

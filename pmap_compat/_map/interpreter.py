@@ -19,7 +19,7 @@ from jax.extend.core import ClosedJaxpr, Literal
 from jax.sharding import NamedSharding
 
 from pmap_compat._arrays.leaves import on_raw_data
-from pmap_compat._jax import tracing
+from pmap_compat._jax import copying, tracing
 from pmap_compat._map import collectives, combining, packed, spread, survey
 from pmap_compat._map.body import Body, struct, with_axis
 from pmap_compat._map.scope import Scope
@@ -37,10 +37,14 @@ def evaluate(jaxpr: Any, args: Sequence[Any], scope: Scope) -> list[Any]:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
     mesh = jax.sharding.get_abstract_mesh()
+    copy = copying.Copier(mesh)
     for run in combining.runs(inner.eqns, scope.combined_reductions):
         equation, apply = run[0], _apply if len(run) == 1 else combining.reduce_together
         operands = [read(atom) for member in run for atom in member.invars]
         results = [variable for member in run for variable in member.outvars]
+        if survey.is_plain(equation) and (copied := copy(equation, operands)) is not None:
+            values.update(zip(results, copied))
+            continue
         # The equation's context has its settings, but also the empty mesh it was traced under.
         with (
             tracing.origin_of(equation),

@@ -8,9 +8,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
 
-from pmap_compat._arrays.layout import row_mesh, row_sharding, row_spec
+from pmap_compat._arrays.layout import row_mesh, row_sharding, rows_on_mesh
 from pmap_compat._arrays.leaves import is_key, on_raw_data
 from pmap_compat._arrays.transfer import equivalent, has_custom_layout, place, plain_aval
 from pmap_compat._errors import invalid_value_error
@@ -28,7 +27,7 @@ def stage(body: Body, donated: Sequence[bool], mesh: Any, slots: Spread) -> Any:
         return mapped(*args)
 
     run.__name__ = f"pmap_{body.name}"
-    sharding = functools.cache(lambda axis: NamedSharding(mesh, row_spec(axis)))
+    sharding = functools.partial(rows_on_mesh, mesh)
     jitted = jax.jit(
         run,
         in_shardings=tuple(map(sharding, body.in_axes)),

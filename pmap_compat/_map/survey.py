@@ -94,6 +94,11 @@ def of_equation(equation: Any) -> Survey:
     return found
 
 
+def is_plain(equation: Any) -> bool:
+    """Whether it holds no jaxpr, and does the same wherever its row runs."""
+    return of_equation(equation) is _NOTHING
+
+
 def inner_map(equation: Any) -> Body | None:
     body = equation.params.get("body")
     return body if isinstance(body, Body) else None

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from pmap_compat import pmap, replicate
+from pmap_compat._map import program
 from pmap_compat._map.calls import Calls
 from tests.support import (
     Counted,
@@ -70,6 +71,12 @@ def test_warm_calls_stay_out_of_python(monkeypatch):
     monkeypatch.setattr(Calls, "arguments", None)
     for x in inputs:
         assert_close(f(x, 2, key=keys), np.asarray(x) * 2 + 3)
+
+
+def test_results_need_no_placing_when_the_function_is_wrapped_anew(monkeypatch):
+    state = pmap(jnp.negative)(ramp(4, 7))
+    monkeypatch.setattr(program, "place", None)
+    assert_close(pmap(jnp.negative)(state), ramp(4, 7))
 
 
 def test_nothing_outlives_the_function():

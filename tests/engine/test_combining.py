@@ -20,29 +20,40 @@ TREE = [
 ]
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def unlimited(monkeypatch):
     monkeypatch.setattr(combining, "limit", lambda body: 1000)
 
 
 @pytest.mark.parametrize("name", ["psum", "pmax", "pmin"])
 @pytest.mark.parametrize("devices", [4, 3], ids=["a device per row", "padded"])
-def test_leaves_of_any_size_and_dtype_keep_their_own_results(name, devices):
+def test_leaves_of_any_size_and_dtype_keep_their_own_results(name, devices, unlimited):
     options = {"devices": jax.devices()[:devices], "oversubscribe": True, "out_axes": None}
     got = pmap(lambda tree: getattr(lax, name)(tree, "i"), "i", **options)(TREE)
     assert [x.dtype for x in got] == [x.dtype for x in TREE]
     assert_close(got, [getattr(np, name[1:])(x, 0) for x in TREE])
 
 
-def test_there_is_one_collective_per_dtype_and_one_per_large_leaf():
+def test_there_is_one_collective_per_dtype_and_one_per_large_leaf(unlimited):
     text = pmap(lambda tree: lax.psum(tree, "i"), "i").lower(TREE).as_text()
     assert text.count("stablehlo.all_reduce") == 3
 
 
-def test_a_reduction_may_take_the_result_of_the_one_before():
+def test_a_reduction_may_take_the_result_of_the_one_before(unlimited):
     def body(x, y):
         a, b = lax.psum(x, "i"), lax.psum(y, "i")
         return lax.psum(a, "i"), lax.psum(b, "i"), lax.psum(x, "i", axis_index_groups=[[0], [1]])
 
     x = ramp(2)
     assert_close(pmap(body, "i")(x, 10 * x), (jnp.full(2, 6), jnp.full(2, 60), x))
+
+
+@pytest.mark.parametrize("operations, collectives", [(0, 20), (40, 1)])
+def test_only_a_large_body_spends_compile_time_on_it(operations, collectives):
+    def body(leaves):
+        for _ in range(operations):
+            leaves = [lax.sin(x) for x in leaves]
+        return lax.psum(leaves, "i")
+
+    text = pmap(body, "i").lower([ramp(4)] * 20).as_text()
+    assert text.count("stablehlo.all_reduce") == collectives
