@@ -65,6 +65,8 @@ def _shards_in_place(x: jax.Array, shape: Shape, sharding: Any) -> list[jax.Arra
     """The shard on each target device, if all hold exactly the elements they are to have."""
     if x.sharding.device_set != sharding.device_set or x.size == 0:
         return None
+    if x.sharding.memory_kind != sharding.memory_kind:
+        return None
     held = {shard.device: shard for shard in x.addressable_shards}
     shards = []
     for device, index in sharding.devices_indices_map(shape).items():
