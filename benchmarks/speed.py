@@ -1,13 +1,16 @@
 """Time pmap_compat beside the legacy engine, stock `jax.pmap` and a hand-written `shard_map`.
 
     python -m benchmarks.speed --legacy PYTHON [--rounds N] [--only PART,...] [--out FOLDER]
+    python -m benchmarks.speed --platform cuda
 
+Without `--legacy`, stock `jax.pmap` is the reference, and cases that need 8 devices are left out.
 The engines take turns within each round, and a ratio is the median of the rounds' own ratios.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import math
 import statistics
@@ -25,6 +28,7 @@ class Case(NamedTuple):
     engines: str
     target: float | None = None
     ours: str = "compat"
+    rounds_factor: int = 1  # for a case that is noisy beside its target
 
 
 _ALL = "legacy stock compat floor"
@@ -35,7 +39,7 @@ CASES = [
     Case("replicate", "replicate", "legacy", "legacy stock compat", 0.40),
     Case("unreplicate", "unreplicate", "legacy", _ALL, 0.33),
     Case("x[0] under install()", "unreplicate", "legacy", "legacy stock install", 1.0, "install"),
-    Case("first call", "first_call", "stock", _ALL, 1.10),
+    Case("first call", "first_call", "stock", _ALL, 1.10, rounds_factor=2),
     Case("training loop, small model", "small_loop", "legacy", f"{_ALL} install jit", 1.0),
     Case("training loop, large model", "large_loop", "legacy", f"{_ALL} install jit", 1.0),
     Case("alternating signatures", "alternating", "floor", _ALL),
@@ -47,6 +51,15 @@ CASES = [
     Case("nested, against a split result", "nested_against_split", "floor", "compat floor"),
     Case("oversubscribed", "oversubscribed", "floor", "compat floor", 1.15),
 ]
+
+
+def without_legacy(cases: list[Case]) -> list[Case]:
+    def against_stock(case: Case) -> Case:
+        reference = case.reference.replace("legacy", "stock")
+        engines = case.engines.removeprefix("legacy ")
+        return case._replace(engines=engines, reference=reference, target=None)
+
+    return [against_stock(c) for c in cases if not c.workload.startswith(("nested", "reversed"))]
 
 
 def quartiles(values: list[float]) -> list[float]:
@@ -80,6 +93,7 @@ def measure(case: Case, workers: dict[str, Worker], rounds: int) -> dict[str, An
             sys.exit(f"{case.label}: {engine} computed other values than {case.reference}")
         measured[engine] = {
             "jax": own[0]["jax"],
+            "devices": own[0]["devices"],
             "seconds": quartiles([answer["seconds"] for answer in own]),
             "ratio": ratios(own, reference),
             "peak_bytes": own[0]["peak_bytes"],
@@ -104,29 +118,33 @@ def summary(result: dict[str, Any]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--legacy", required=True, help="an interpreter with JAX 0.7.2")
+    parser.add_argument("--legacy", help="an interpreter with JAX 0.7.2")
+    parser.add_argument("--platform", default="cpu", help="as in JAX_PLATFORMS")
     parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--only", default="", help="comma-separated parts of workload names")
     parser.add_argument("--out", type=Path, help="a folder for the JSON and the chart")
     args = parser.parse_args()
     results = []
-    with (
-        Worker(args.legacy) as legacy,
-        Worker(sys.executable) as current,
-        Worker(sys.executable, install=True) as installed,
-    ):
-        workers = {"legacy": legacy, "current": current, "install": installed}
-        for case in CASES:
+    with contextlib.ExitStack() as stack:
+
+        def start(python: str, install: bool = False) -> Worker:
+            return stack.enter_context(Worker(python, install=install, platform=args.platform))
+
+        workers = {"current": start(sys.executable), "install": start(sys.executable, True)}
+        if args.legacy:
+            workers["legacy"] = start(args.legacy)
+        for case in CASES if args.legacy else without_legacy(CASES):
             if any(part in case.workload for part in args.only.split(",")):
-                results.append(measure(case, workers, args.rounds))
+                results.append(measure(case, workers, args.rounds * case.rounds_factor))
                 print(summary(results[-1]), flush=True)
     if args.out:
-        from benchmarks import chart
-
         version = results[0]["engines"][results[0]["ours"]]["jax"]
         args.out.mkdir(parents=True, exist_ok=True)
         (args.out / f"speed-{version}.json").write_text(json.dumps(results, indent=1) + "\n")
-        chart.draw(results, version, args.out / f"speed-{version}.png")
+        if args.legacy:
+            from benchmarks import chart
+
+            chart.draw(results, version, args.out / f"speed-{version}.png")
 
 
 if __name__ == "__main__":

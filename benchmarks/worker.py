@@ -16,11 +16,17 @@ SECONDS_PER_REQUEST = 600
 
 
 class Worker:
-    def __init__(self, python: str, devices: int = 8, install: bool = False) -> None:
-        flags = f"--xla_force_host_platform_device_count={devices}"
+    def __init__(
+        self, python: str, devices: int = 8, install: bool = False, platform: str = "cpu"
+    ) -> None:
+        settings = {
+            "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}",
+            "JAX_PLATFORMS": platform,
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # The workers share an accelerator.
+        }
         self._process = subprocess.Popen(
             [python, "-m", "benchmarks.worker", *["--install"] * install],
-            env=os.environ | {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"},
+            env=os.environ | settings,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -54,6 +60,8 @@ def serve() -> None:
         jax.block_until_ready(task.run(task.prepare()))
         return task
 
+    devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+    machine = {"jax": jax.__version__, "devices": devices}
     for line in sys.stdin:
         faulthandler.dump_traceback_later(SECONDS_PER_REQUEST, exit=True)
         workload, engine, options = json.loads(line)
@@ -66,7 +74,7 @@ def serve() -> None:
         checksum = sum(float(np.abs(np.asarray(x)).sum()) for x in jax.tree.leaves(result))
         del prepared, result  # Freeing them must not fall into the next measurement.
         answer = {"seconds": seconds, "checksum": checksum, "peak_bytes": task.peak_bytes}
-        print(json.dumps(answer | {"jax": jax.__version__}), flush=True)
+        print(json.dumps(answer | machine), flush=True)
         faulthandler.cancel_dump_traceback_later()
 
 

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 import pmap_compat
 from benchmarks.engines import Automatic, Floor, rows_on
 
-DEVICES, LEAVES = 8, 100
+DEVICES, LEAVES = min(8, jax.device_count()), 100
 
 
 class Task(NamedTuple):

@@ -3,6 +3,7 @@
     python -m tests.differential.compare --legacy PYTHON [--first N] [--count N] [--devices N]
 
 With fewer than 8 devices the shim runs oversubscribed, and must still give the 8-device answers.
+`--platform cuda --devices 1` runs it on a GPU; the legacy engine stays on the CPU.
 """
 
 import argparse
@@ -44,12 +45,13 @@ def work(seeds, log, oversubscribe):
             print(json.dumps([seed, seen]), file=out)
 
 
-def observe(python, seeds, devices, log):
+def observe(python, seeds, devices, log, platform="cpu"):
     """Each program's arrays, or a string if it failed. A worker that dies is replaced."""
     env = os.environ | {
         "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}",
-        "JAX_PLATFORMS": "cpu",
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # Compiling is nearly all of the time.
+        "JAX_PLATFORMS": platform,
+        "JAX_DEFAULT_MATMUL_PRECISION": "highest",  # Accelerators default to fewer bits.
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": str(platform == "cpu"),  # Compiling takes the time.
     }
     log.touch()
     before = None
@@ -85,13 +87,14 @@ def main():
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--devices", type=int, default=8)
+    parser.add_argument("--platform", default="cpu", help="the shim's, as in JAX_PLATFORMS")
     parser.add_argument("--legacy-log", type=Path, help="keep the legacy answers here, for reuse")
     args = parser.parse_args()
     seeds = range(args.first, args.first + args.count)
     with tempfile.TemporaryDirectory() as scratch:
         legacy = observe(args.legacy, seeds, 8, args.legacy_log or Path(scratch, "legacy"))
         runnable = [seed for seed in seeds if not isinstance(legacy[seed], str)]
-        shim = observe(sys.executable, runnable, args.devices, Path(scratch, "shim"))
+        shim = observe(sys.executable, runnable, args.devices, Path(scratch, "shim"), args.platform)
     found = {seed: why for seed in runnable if (why := difference(legacy[seed], shim[seed]))}
     for seed, why in found.items():
         print(f"seed {seed}: {why}")
