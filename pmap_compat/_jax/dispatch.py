@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 
@@ -16,6 +17,7 @@ from pmap_compat._jax import LEGACY_ENGINE_IS_DEFAULT, find
 from pmap_compat._jax.buffers import ArrayImpl, uncommitted
 
 _cpp_function = find("lib:_jax.pjit")
+_CallCache = find("lib:_jax.PjitFunctionCache")
 _CacheKeys = find("interpreters.pxla:JitGlobalCppCacheKeys")
 _Shortcut = find("interpreters.pxla:MeshExecutableFastpathData")
 _registry = find("tree_util:dispatch_registry")
@@ -31,11 +33,32 @@ _SHORTCUT_FIELDS = (
 InvalidValue: type[Exception] = find("api_util:InternalFloatingPointError") or FloatingPointError
 
 
+class SharedShortcuts:
+    """Shortcuts that outlive the `cached_dispatch` that made them, for the next one like it."""
+
+    _all: ClassVar[weakref.WeakSet[SharedShortcuts]] = weakref.WeakSet()
+
+    def __init__(self) -> None:
+        self._all.add(self)
+        # The cache files its entries under a function, which it holds weakly and never calls.
+        self.key, self.cache = (lambda: None), _CallCache() if _shortcuts_work() else None
+
+    def clear(self) -> None:
+        if self.cache is not None:
+            self.cache.clear()
+
+    @classmethod
+    def clear_all(cls) -> None:
+        for shortcuts in list(cls._all):
+            shortcuts.clear()
+
+
 def cached_dispatch(
     name: str,
     miss: Callable[..., tuple[Any, Any]],
     static_argnums: Sequence[int],
     place: Callable[[Any, Any], jax.Array],
+    shared: SharedShortcuts | None = None,
 ) -> Callable[..., Any]:
     """Put jit's C++ cache in front of `miss`, which returns a result and a `shortcut` or None.
 
@@ -57,9 +80,10 @@ def cached_dispatch(
 
     if not _shortcuts_work():
         return uncached
+    key, cache = (uncached, None) if shared is None else (shared.key, shared.cache)
     try:
         cached = _cpp_function(
-            name, uncached, on_miss, list(static_argnums), [], _CacheKeys(), _registry, on_move
+            name, key, on_miss, list(static_argnums), [], _CacheKeys(), _registry, on_move, cache
         )
     except TypeError:
         return uncached
@@ -73,7 +97,7 @@ def flatten_as_launched(tree: Any) -> tuple[list[Any], Any]:
 
 
 def _shortcuts_work() -> bool:
-    pieces = _cpp_function, _CacheKeys, _registry
+    pieces = _cpp_function, _CallCache, _CacheKeys, _registry
     if LEGACY_ENGINE_IS_DEFAULT or None in pieces:
         return False
     return getattr(_Shortcut, "_fields", None) == _SHORTCUT_FIELDS
@@ -175,7 +199,7 @@ class _NumberedLaunches:
     hang if processes differ in a constant or even in the line that made the call.
     """
 
-    _counters: dict[tuple[int, ...], Iterator[int]] = {}  # noqa: RUF012
+    _counters: ClassVar[dict[tuple[int, ...], Iterator[int]]] = {}
 
     def __init__(self, executable: Any, devices: Sequence[Any]) -> None:
         ids = tuple(device.id for device in devices)

@@ -15,6 +15,7 @@ import numpy as np
 
 from pmap_compat._errors import UnsupportedJaxError
 from pmap_compat._jax import find
+from pmap_compat._jax.dispatch import SharedShortcuts
 
 
 class Hook(NamedTuple):
@@ -152,6 +153,7 @@ class FixedOption:
 
 def forget_shortcuts() -> None:
     """Empty jit's C++ caches, which remember how arguments were treated. Nothing recompiles."""
+    SharedShortcuts.clear_all()
     clearers = [
         find("lib:_jax.PjitFunctionCache.clear_all"),
         # These keep the entries of jitted functions that are gone, for when they are built again.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -12,7 +13,7 @@ import jax
 
 from pmap_compat import _events
 from pmap_compat._arrays.layout import clear_with_jax
-from pmap_compat._jax import tracing
+from pmap_compat._jax import dispatch, screening, tracing
 from pmap_compat._map import announce, rules
 from pmap_compat._map.arguments import Arguments
 from pmap_compat._map.body import Body
@@ -27,6 +28,10 @@ class _Traces:
     def __init__(self) -> None:
         self.by_signature: dict[Hashable, Trace] = {}
         self.lock = threading.RLock()
+
+    @functools.cached_property
+    def shortcuts(self) -> dispatch.SharedShortcuts:
+        return dispatch.SharedShortcuts()
 
 
 class _Registry:
@@ -47,6 +52,7 @@ class _Registry:
         return traces
 
     def cache_clear(self) -> None:
+        dispatch.SharedShortcuts.clear_all()
         with self._lock:
             for traces in list(self._all):
                 traces.by_signature.clear()
@@ -62,8 +68,11 @@ class Calls:
     def __init__(self, fun: Callable[..., Any], options: Options) -> None:
         self.fun, self.options = fun, options
         self.bodies: weakref.WeakSet[Body] = weakref.WeakSet()  # those that this wrapper has run
-        self.needs_screening = False
         self._traces = _registry.traces_of(fun, options)
+        # `pmap(f)(x)` in a loop wraps a function that has run before.
+        self.shortcuts = self._traces.shortcuts if self._traces.by_signature else None
+        # Another wrapper's shortcut may be for any number of devices.
+        self.needs_screening = self.shortcuts is not None and screening.is_needed(devices=2)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """The result, and a shortcut for the next call like this one, or None."""
@@ -100,5 +109,6 @@ class Calls:
         return found
 
     def clear(self) -> None:
+        self._traces.shortcuts.clear()
         self.bodies.clear()
         self._traces.by_signature.clear()

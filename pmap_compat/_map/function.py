@@ -38,9 +38,11 @@ class PmapFunction:
                 function._check_each_call()
             return result, shortcut
 
-        self._dispatch = dispatch.cached_dispatch(function_name(fun), miss, options.static, place)
+        self._dispatch = dispatch.cached_dispatch(
+            function_name(fun), miss, options.static, place, calls.shortcuts
+        )
         self._entry = self._dispatch
-        if options.static:
+        if options.static or calls.needs_screening:
             self._check_each_call()
 
     if TYPE_CHECKING:

@@ -79,6 +79,33 @@ def test_results_need_no_placing_when_the_function_is_wrapped_anew(monkeypatch):
     assert_close(pmap(jnp.negative)(state), ramp(4, 7))
 
 
+def test_a_function_wrapped_for_each_call_stays_out_of_python(monkeypatch):
+    body, x = Counted(plus_total), ramp(4)
+    for _ in range(2):
+        pmap(body, "i")(x), pmap(body, "i", out_axes=None)(x)
+    monkeypatch.setattr(Calls, "arguments", None)
+    assert_close([pmap(body, "i")(x), pmap(body, "i", out_axes=None)(x)], [x + 10, 11])
+
+
+def test_a_function_wrapped_for_each_call_still_refuses_a_donated_argument():
+    body = Counted(jnp.negative)
+    state = pmap(identity)(ramp(4))
+    for _ in range(3):
+        old, state = state, pmap(body, donate_argnums=0)(state)
+    with pytest.raises((ValueError, RuntimeError), match="deleted"):
+        pmap(body, donate_argnums=0)(old)
+
+
+@pytest.mark.parametrize("clear", [lambda f: jax.clear_caches(), lambda f: f._cache_clear()])
+def test_clearing_reaches_the_shortcuts_of_earlier_wrappers(clear):
+    body = Counted()
+    first = pmap(body)
+    first(ramp(2)), pmap(body)(ramp(2))
+    clear(first)
+    first(ramp(3)), pmap(body)(ramp(2))
+    assert body.traces == 3
+
+
 def test_nothing_outlives_the_function():
     def use():
         table, static = jnp.ones(100) * 2, Counted()
@@ -86,7 +113,8 @@ def test_nothing_outlives_the_function():
         def body(x, static):
             return x + table
 
-        pmap(body, static_broadcasted_argnums=1)(ramp(2), static)
+        for _ in range(3):
+            pmap(body, static_broadcasted_argnums=1)(ramp(2), static)
         return [weakref.ref(value) for value in (body, table, static)]
 
     use()

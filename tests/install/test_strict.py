@@ -89,3 +89,12 @@ def test_reliance_is_refused_at_the_users_line_even_when_warm(installed, kind, p
     program(), program()
     with strict(), pytest.raises(LegacyBehaviorError, match=rf"test_strict\.py:\d+: {kind} "):
         program()
+
+
+def test_a_function_wrapped_for_each_call_before_the_block_is_still_seen():
+    def call():
+        return pmap_compat.pmap(identity)(jax.device_put(X, jax.devices()[5]))
+
+    call(), call()
+    with strict(), pytest.raises(LegacyBehaviorError):
+        call()
