@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
+from pmap_compat._jax import opaque
 from pmap_compat._map import collectives, survey
 from pmap_compat._map.body import Body
 from pmap_compat._map.scope import Scope
@@ -77,21 +78,13 @@ def reduce_together(equation: Any, operands: Sequence[Any], scope: Scope) -> lis
         parts = [operands[i] for i in members]
         joined = lax.concatenate([lax.reshape(part, (part.size,)) for part in parts], 0)
         (total,) = collectives.apply(equation, [joined], scope)
-        starts = _opaque(np.cumsum([0, *(part.size for part in parts[:-1])], dtype=np.int32), scope)
+        # With constant offsets, the updates of equally shaped leaves could not share one compiled
+        # kernel, and the first call would take twice as long.
+        starts = opaque.scalars(np.cumsum([0, *(p.size for p in parts[:-1])], dtype=np.int32))
         for i, part, start in zip(members, parts, starts):
             flat = lax.dynamic_slice(total, (start,), (part.size,), allow_negative_indices=False)
             results[i] = lax.reshape(flat, part.shape)
     return results
-
-
-def _opaque(numbers: np.ndarray, scope: Scope) -> list[Any]:
-    """Scalars that XLA cannot fold into the code around them.
-
-    With constant offsets, the updates of equally shaped leaves could not share one compiled
-    kernel, and the first call would take twice as long.
-    """
-    always = lax.axis_index(scope.mesh.axis_names[0]) < scope.mesh.size
-    return lax.cond(always, lambda: list(numbers), lambda: list(numbers * 0))
 
 
 def _nbytes(aval: Any) -> int:

@@ -57,3 +57,11 @@ def test_only_a_large_body_spends_compile_time_on_it(operations, collectives):
 
     text = pmap(body, "i").lower([ramp(4)] * 20).as_text()
     assert text.count("stablehlo.all_reduce") == collectives
+
+
+def test_the_offsets_of_the_leaves_are_not_compiled_into_their_kernels(unlimited):
+    step = pmap(lambda leaves: [x * 2 for x in lax.psum(leaves, "i")], "i")
+    computations = step.lower([ramp(4, 3)] * 5).compile().as_text().split("\n\n")
+    kernels = "".join(text for text in computations if text.strip().startswith("%fused"))
+    assert "dynamic-slice(" in kernels
+    assert "constant(9)" not in kernels

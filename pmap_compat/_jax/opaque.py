@@ -1,0 +1,21 @@
+"""Constants that XLA cannot fold into the kernels that use them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core.primitives import cond_p
+
+from pmap_compat._jax import VERSION
+
+
+def scalars(numbers: np.ndarray) -> list[Any]:
+    if VERSION >= (0, 11, 2):
+        return lax.optimization_barrier(list(numbers))
+    # Earlier compilers drop a barrier before they fuse, but after they simplify branches.
+    # `lax.cond` and `lax.switch` would convert the index, in a kernel that has to be compiled.
+    branches = tuple(jax.make_jaxpr(lambda n=n: list(n))() for n in (numbers, numbers * 0))
+    return cond_p.bind(lax.optimization_barrier(np.int32(0)), branches=branches)
