@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -26,7 +26,7 @@ _COMBINED_BYTES = 1024 * 1024
 _COMBINED_LEAVES = 128  # Compile time grows faster than the leaves of one collective.
 # A body must be this large to hide the compile time of combining: a fixed part, and one per leaf.
 _EQUATIONS_TO_START = 400
-_EQUATIONS_PER_LEAF = 8
+_EQUATIONS_PER_LEAF = 14
 _FEWEST_LEAVES = 16  # Fewer do not repay the fixed part.
 
 
@@ -45,27 +45,51 @@ def limit(body: Body) -> int:
 
 
 def runs(equations: Sequence[Any], most: int) -> Iterator[list[Any]]:
-    """The equations in order; those in one list are independent reductions of the same kind."""
+    """The equations in a valid order; those in one list are independent reductions of one kind."""
     for kind, alike in itertools.groupby(equations, _kind):
-        members = list(alike)
-        combined = most if kind is not None else 0
-        run: list[Any] = []
-        results: set[Any] = set()
-        size = 0
-        for equation in members[:combined]:
-            (operand,) = equation.invars
-            if _nbytes(operand.aval) > _SMALL_BYTES and operand not in results:
-                yield [equation]
-                continue
-            if operand in results or size > _COMBINED_BYTES or len(run) == _COMBINED_LEAVES:
-                yield run
-                run, results, size = [], set(), 0
-            run.append(equation)
-            results.update(equation.outvars)
-            size += _nbytes(operand.aval)
-        if run:
+        if kind is None or not most:
+            yield from ([equation] for equation in alike)
+            continue
+        for reductions in _independent(alike):
+            chosen = _smallest(reductions, most)
+            yield from _bounded(chosen)
+            combined = set(map(id, chosen))
+            yield from ([equation] for equation in reductions if id(equation) not in combined)
+
+
+def _independent(reductions: Iterable[Any]) -> Iterator[list[Any]]:
+    batch: list[Any] = []
+    results: set[Any] = set()
+    for equation in reductions:
+        if equation.invars[0] in results:
+            yield batch
+            batch, results = [], set()
+        batch.append(equation)
+        results.update(equation.outvars)
+    yield batch
+
+
+def _smallest(reductions: Sequence[Any], most: int) -> list[Any]:
+    """If it can, all of a shape or none: a shape that is split needs its kernels twice."""
+    small = [equation for equation in reductions if _nbytes(equation) <= _SMALL_BYTES]
+    small.sort(key=lambda equation: (_nbytes(equation), _shape(equation)))
+    if len(small) <= most:
+        return small
+    whole = [equation for equation in small[:most] if _shape(equation) != _shape(small[most])]
+    return whole if len(whole) >= _FEWEST_LEAVES else small[:most]
+
+
+def _bounded(reductions: Sequence[Any]) -> Iterator[list[Any]]:
+    run: list[Any] = []
+    size = 0
+    for equation in reductions:
+        if size > _COMBINED_BYTES or len(run) == _COMBINED_LEAVES:
             yield run
-        yield from ([equation] for equation in members[combined:])
+            run, size = [], 0
+        run.append(equation)
+        size += _nbytes(equation)
+    if run:
+        yield run
 
 
 def reduce_together(equation: Any, operands: Sequence[Any], scope: Scope) -> list[Any]:
@@ -87,7 +111,12 @@ def reduce_together(equation: Any, operands: Sequence[Any], scope: Scope) -> lis
     return results
 
 
-def _nbytes(aval: Any) -> int:
+def _shape(reduction: Any) -> tuple[int, ...]:
+    return reduction.invars[0].aval.shape
+
+
+def _nbytes(reduction: Any) -> int:
+    aval = reduction.invars[0].aval
     return aval.size * aval.dtype.itemsize
 
 

@@ -37,12 +37,12 @@ def evaluate(jaxpr: Any, args: Sequence[Any], scope: Scope) -> list[Any]:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
     mesh = jax.sharding.get_abstract_mesh()
-    copy = copying.Copier(mesh)
+    plain, copy = survey.plain_equations(jaxpr), copying.Copier(mesh)
     for run in combining.runs(inner.eqns, scope.combined_reductions):
         equation, apply = run[0], _apply if len(run) == 1 else combining.reduce_together
         operands = [read(atom) for member in run for atom in member.invars]
         results = [variable for member in run for variable in member.outvars]
-        if survey.is_plain(equation) and (copied := copy(equation, operands)) is not None:
+        if id(equation) in plain and (copied := copy(equation, operands)) is not None:
             values.update(zip(results, copied))
             continue
         # The equation's context has its settings, but also the empty mesh it was traced under.

@@ -46,17 +46,29 @@ class Survey(NamedTuple):
 
 
 _NOTHING = Survey()
-_surveyed: weakref.WeakKeyDictionary[Any, Survey] = weakref.WeakKeyDictionary()
+_surveyed: weakref.WeakKeyDictionary[Any, tuple[Survey, set[int]]] = weakref.WeakKeyDictionary()
 
 
 def of_jaxpr(jaxpr: Any) -> Survey:
-    found = _surveyed.get(jaxpr)
-    if found is None:
-        found = _NOTHING
+    return _survey(jaxpr)[0]
+
+
+def plain_equations(jaxpr: Any) -> set[int]:
+    """The ids of those that hold no jaxpr, and do the same wherever their row runs."""
+    return _survey(jaxpr)[1]
+
+
+def _survey(jaxpr: Any) -> tuple[Survey, set[int]]:
+    known = _surveyed.get(jaxpr)
+    if known is None:
+        found, plain = Survey(equations=len(jaxpr.eqns)), set()
         for equation in jaxpr.eqns:
-            found = found.merged(of_equation(equation))
-        found = _surveyed[jaxpr] = found._replace(equations=found.equations + len(jaxpr.eqns))
-    return found
+            if (own := of_equation(equation)) is _NOTHING:
+                plain.add(id(equation))
+            else:
+                found = found.merged(own)
+        known = _surveyed[jaxpr] = found, plain
+    return known
 
 
 def of_body(body: Body) -> Survey:
@@ -92,11 +104,6 @@ def of_equation(equation: Any) -> Survey:
     if _is_serial(equation):
         found = found._replace(is_serial=True)
     return found
-
-
-def is_plain(equation: Any) -> bool:
-    """Whether it holds no jaxpr, and does the same wherever its row runs."""
-    return of_equation(equation) is _NOTHING
 
 
 def inner_map(equation: Any) -> Body | None:

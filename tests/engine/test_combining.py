@@ -48,7 +48,7 @@ def test_a_reduction_may_take_the_result_of_the_one_before(unlimited):
     assert_close(pmap(body, "i")(x, 10 * x), (jnp.full(2, 6), jnp.full(2, 60), x))
 
 
-@pytest.mark.parametrize("operations, collectives", [(0, 20), (40, 1)])
+@pytest.mark.parametrize("operations, collectives", [(0, 20), (50, 1)])
 def test_only_a_large_body_spends_compile_time_on_it(operations, collectives):
     def body(leaves):
         for _ in range(operations):
@@ -65,3 +65,13 @@ def test_the_offsets_of_the_leaves_are_not_compiled_into_their_kernels(unlimited
     kernels = "".join(text for text in computations if text.strip().startswith("%fused"))
     assert "dynamic-slice(" in kernels
     assert "constant(9)" not in kernels
+
+
+def test_a_short_budget_goes_to_whole_shapes_from_the_smallest(monkeypatch):
+    monkeypatch.setattr(combining, "limit", lambda body: 24)
+    leaves = [i * ramp(4, size) for i in range(20) for size in (5, 2)]
+    f = pmap(lambda tree: lax.psum(tree, "i"), "i", out_axes=None)
+    text = f.lower(leaves).as_text()
+    assert text.count("stablehlo.all_reduce") == 21
+    assert "tensor<40xf32>" in text
+    assert_close(f(leaves), [x.sum(0) for x in leaves])
