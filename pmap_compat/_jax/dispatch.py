@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
+import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -40,8 +41,19 @@ class SharedShortcuts:
 
     def __init__(self) -> None:
         self._all.add(self)
-        # The cache files its entries under a function, which it holds weakly and never calls.
-        self.key, self.cache = (lambda: None), _CallCache() if _shortcuts_work() else None
+        self.cache = _CallCache() if _shortcuts_work() else None
+        self._users: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+        self._lock = threading.RLock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The cache files its entries under this function, and calls it under `disable_jit`."""
+        with self._lock:
+            uncached = next(iter(self._users))  # They all do the same, and the caller's is alive.
+        return uncached(*args, **kwargs)
+
+    def add_user(self, uncached: Callable[..., Any]) -> None:
+        with self._lock:
+            self._users.add(uncached)
 
     def clear(self) -> None:
         if self.cache is not None:
@@ -80,13 +92,16 @@ def cached_dispatch(
 
     if not _shortcuts_work():
         return uncached
-    key, cache = (uncached, None) if shared is None else (shared.key, shared.cache)
+    if shared is not None:
+        shared.add_user(uncached)
+    key, cache = (uncached, None) if shared is None else (shared, shared.cache)
     try:
         cached = _cpp_function(
             name, key, on_miss, list(static_argnums), [], _CacheKeys(), _registry, on_move, cache
         )
     except TypeError:
         return uncached
+    cached._uncached = uncached  # `shared` holds it weakly, or it would keep the function alive.
     cached._fun = on_invalid_value  # `jax_debug_nans` calls this to locate what it has found.
     return cached
 

@@ -87,6 +87,25 @@ def test_a_function_wrapped_for_each_call_stays_out_of_python(monkeypatch):
     assert_close([pmap(body, "i")(x), pmap(body, "i", out_axes=None)(x)], [x + 10, 11])
 
 
+def test_a_function_wrapped_again_runs_its_python_under_disable_jit():
+    body = Counted(jnp.negative)
+    pmap(body)(ramp(2)), pmap(body)(ramp(2))
+    again = pmap(body)
+    gc.collect()
+    with jax.disable_jit():
+        assert_close([again(ramp(2)), pmap(body)(ramp(2))], [-ramp(2)] * 2)
+    assert body.traces == 3
+
+
+def test_a_function_wrapped_again_reports_nans():
+    body = Counted(jnp.log)
+    pmap(body)(ramp(2))
+    with jax.debug_nans(True):
+        pmap(body)(ramp(2))
+        with pytest.raises(FloatingPointError, match="nan"):
+            pmap(body)(-ramp(2))
+
+
 def test_a_function_wrapped_for_each_call_still_refuses_a_donated_argument():
     body = Counted(jnp.negative)
     state = pmap(identity)(ramp(4))
