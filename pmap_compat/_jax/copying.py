@@ -1,4 +1,4 @@
-"""Copying an equation into the jaxpr being traced, in a third of the time of binding it again."""
+"""Copying an equation into the jaxpr being traced, which is quicker than binding it again."""
 
 from __future__ import annotations
 
