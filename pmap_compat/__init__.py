@@ -21,12 +21,14 @@ if TYPE_CHECKING:
     from pmap_compat._arrays.rows import unreplicate
     from pmap_compat._errors import UnsupportedJaxError
     from pmap_compat._events import LegacyBehaviorError, strict
-    from pmap_compat._explain import explain
     from pmap_compat._map import pmap
+    from pmap_compat._map.function import PmapFunction
     from pmap_compat._patch import install, uninstall
+    from pmap_compat._tools.explain import explain
 
 __all__ = [
     "LegacyBehaviorError",
+    "PmapFunction",
     "UnsupportedJaxError",
     "axis_index_groups",
     "device_put_replicated",
@@ -57,8 +59,9 @@ _EXPORTS = {
     "_arrays.rows": ("unreplicate",),
     "_errors": ("UnsupportedJaxError",),
     "_events": ("LegacyBehaviorError", "strict"),
-    "_explain": ("explain",),
+    "_tools.explain": ("explain",),
     "_map": ("pmap",),
+    "_map.function": ("PmapFunction",),
     "_patch": ("install", "uninstall"),
 }
 

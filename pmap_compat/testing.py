@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from pmap_compat._baseline.capture import capture, describe, pack, to_host, walk
-from pmap_compat._baseline.model import Node, Tolerance
-from pmap_compat._baseline.render import difference_lines
-from pmap_compat._baseline.values import Difference, differences
+from pmap_compat._tools.baseline.capture import capture, describe, pack, to_host, walk
+from pmap_compat._tools.baseline.model import Node, Tolerance
+from pmap_compat._tools.baseline.render import difference_lines
+from pmap_compat._tools.baseline.values import Difference, differences
 
 __all__ = ["assert_replicated", "assert_runs_agree", "assert_trees_agree"]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from pmap_compat import _events
+from pmap_compat import _events, _observers
 from pmap_compat._arrays.layout import clear_with_jax
 from pmap_compat._jax import dispatch, screening, tracing
 from pmap_compat._map import announce, rules
@@ -67,6 +67,7 @@ class Calls:
 
     def __init__(self, fun: Callable[..., Any], options: Options) -> None:
         self.fun, self.options = fun, options
+        self.map = _observers.Map(fun, options.as_keywords(), _observers.caller())
         self.bodies: weakref.WeakSet[Body] = weakref.WeakSet()  # those that this wrapper has run
         self._traces = _registry.traces_of(fun, options)
         # `pmap(f)(x)` in a loop wraps a function that has run before.
@@ -76,6 +77,13 @@ class Calls:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """The result, and a shortcut for the next call like this one, or None."""
+        if _observers.active:
+            return _observers.notify(
+                self.map, lambda *a, **k: self._run(a, k)[0], args, kwargs
+            ), None
+        return self._run(args, kwargs)
+
+    def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         arguments = self.arguments(args, kwargs)
         body, closed_over, donated, structure = self.trace(arguments)
         if _events.listeners:

@@ -30,6 +30,7 @@ class PmapFunction:
         vars(self).update((k, v) for k, v in attributes if not hasattr(PmapFunction, k))
         functools.update_wrapper(self, fun, updated=())
         self._fun, self._calls = fun, Calls(fun, options)
+        self._map = self._calls.map
         calls, owner = self._calls, weakref.ref(self)
 
         def miss(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -64,7 +65,9 @@ class PmapFunction:
     def trace(self, /, *args: Any, **kwargs: Any) -> Traced:
         """Trace for these arguments, which may be `jax.ShapeDtypeStruct`s."""
         arguments = self._calls.arguments(args, kwargs)
-        return Traced.of(self._fun, self._calls.options, arguments, self._calls.trace(arguments))
+        return Traced.of(
+            self._calls.map, self._calls.options, arguments, self._calls.trace(arguments)
+        )
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """Lower for these arguments; `.compile()` then gives a function of the dynamic ones."""

@@ -41,6 +41,18 @@ class Options(NamedTuple):
     axis_size: int | None
     oversubscribe: bool
 
+    def as_keywords(self) -> dict[str, Any]:
+        return {
+            "axis_name": self.axis_name,
+            "in_axes": self.in_axes.tree,
+            "out_axes": self.out_axes.tree,
+            "static_broadcasted_argnums": self.static,
+            "devices": self.devices,
+            "backend": self.backend,
+            "axis_size": self.axis_size,
+            "donate_argnums": self.donated,
+        }
+
 
 def parse(
     fun: Any,

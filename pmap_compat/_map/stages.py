@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from pmap_compat import _events
+from pmap_compat import _events, _observers
 from pmap_compat._arrays.layout import abstract_row_mesh
 from pmap_compat._arrays.leaves import is_traced
 from pmap_compat._arrays.transfer import place
@@ -23,10 +23,10 @@ from pmap_compat._map.trace import Trace
 class _Signature:
     """What the stages of one function and one set of argument types share."""
 
-    def __init__(self, fun: Any, options: Options, arguments: Arguments, trace: Trace) -> None:
+    def __init__(self, map: Any, options: Options, arguments: Arguments, trace: Trace) -> None:
         args, kwargs = arguments.tree
         dynamic = tuple(arg for i, arg in enumerate(args) if i not in arguments.statics)
-        self.fun, self.options, self.trace = fun, options, trace
+        self.map, self.fun, self.options, self.trace = map, map.fun, options, trace
         self.statics = arguments.statics
         self.structure = jax.tree_util.tree_structure((dynamic, kwargs))
         self.positional = len(dynamic)
@@ -99,7 +99,7 @@ class _Stage:
 
 class Traced(_Stage, jax.stages.Traced):
     @classmethod
-    def of(cls, fun: Any, options: Options, arguments: Arguments, trace: Trace) -> Traced:
+    def of(cls, map: Any, options: Options, arguments: Arguments, trace: Trace) -> Traced:
         body = trace.body
         if trace.closed_over:
             raise TypeError(
@@ -116,7 +116,7 @@ class Traced(_Stage, jax.stages.Traced):
             size, copies = body.axis.size, spread.copies_wanted(body)
             mesh = abstract_row_mesh(size, copies)
             traced = stage(body, trace.donated, mesh, spread.even(size, size, copies))
-        return cls(traced, _Signature(fun, options, arguments, trace))
+        return cls(traced, _Signature(map, options, arguments, trace))
 
     def lower(self, **options: Any) -> Lowered:
         options.setdefault("lowering_platforms", self._platforms())
@@ -150,7 +150,12 @@ class Compiled(_Stage, jax.stages.Compiled):
         program = Program(trace.body, trace.donated, wrapped)
         self._needs_screening = program.needs_screening
 
+        def run(*args: Any, **kwargs: Any) -> Any:
+            return trace.out_structure.unflatten(program(signature.leaves(args, kwargs)))
+
         def miss(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+            if _observers.active:
+                return _observers.notify(signature.map, run, args, kwargs), None
             leaves = signature.leaves(args, kwargs)
             result = trace.out_structure.unflatten(program(leaves))
             repeats_statics = len(args) != signature.positional

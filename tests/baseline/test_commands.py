@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from pmap_compat._baseline.folder import PROGRAM, Folder
-from pmap_compat._cli import main
+from pmap_compat._tools.baseline.folder import PROGRAM, Folder
+from pmap_compat._tools.cli import main
 from tests.launch.commands import cli, needs_new_jax, write
 
 TRAIN = """\

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import pytest
 
-from pmap_compat._baseline import container
-from pmap_compat._baseline.comparison import compare
-from pmap_compat._baseline.model import BaselineError, Tolerance
-from pmap_compat._baseline.render import comparison_json, comparison_text
+from pmap_compat._tools.baseline import container
+from pmap_compat._tools.baseline.comparison import compare
+from pmap_compat._tools.baseline.model import BaselineError, Tolerance
+from pmap_compat._tools.baseline.render import comparison_json, comparison_text
 from tests.launch.commands import TIME_LIMIT, execute
 
 SAMPLE = Path(__file__).parent / "version_1" / "program.0.baseline"

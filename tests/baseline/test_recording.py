@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import pmap_compat
-from pmap_compat._baseline import journal
-from pmap_compat._baseline.model import BaselineError
-from pmap_compat._baseline.render import comparison_json, comparison_text, omissions
+from pmap_compat._tools.baseline import journal
+from pmap_compat._tools.baseline.model import BaselineError
+from pmap_compat._tools.baseline.render import comparison_json, comparison_text, omissions
 from tests.baseline.watching import record_then_compare, watch
 from tests.launch.commands import needs_new_jax
 

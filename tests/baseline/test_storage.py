@@ -9,11 +9,11 @@ import jax
 import numpy as np
 import pytest
 
-from pmap_compat._baseline import container
-from pmap_compat._baseline.comparison import compare, part_for
-from pmap_compat._baseline.folder import PROGRAM, Folder
-from pmap_compat._baseline.model import BaselineError, Tolerance
-from pmap_compat._baseline.plan import Plan
+from pmap_compat._tools.baseline import container
+from pmap_compat._tools.baseline.comparison import compare, part_for
+from pmap_compat._tools.baseline.folder import PROGRAM, Folder
+from pmap_compat._tools.baseline.model import BaselineError, Tolerance
+from pmap_compat._tools.baseline.plan import Plan
 from tests.baseline.version_1 import program
 from tests.baseline.watching import watch
 

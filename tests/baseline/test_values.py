@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pmap_compat._baseline.capture import capture
-from pmap_compat._baseline.model import Tolerance
-from pmap_compat._baseline.summary import sample_positions
-from pmap_compat._baseline.values import differences
+from pmap_compat._tools.baseline.capture import capture
+from pmap_compat._tools.baseline.model import Tolerance
+from pmap_compat._tools.baseline.summary import sample_positions
+from pmap_compat._tools.baseline.values import differences
 
 Point = collections.namedtuple("Point", "x y")
 LARGE = 200_000

@@ -1,12 +1,12 @@
 """Record and compare inside the test process, which saves importing jax again."""
 
-from pmap_compat._baseline import tap
-from pmap_compat._baseline.comparison import compare, part_for
-from pmap_compat._baseline.folder import PROGRAM, Folder
-from pmap_compat._baseline.journal import merge_journals
-from pmap_compat._baseline.model import Limits, Tolerance
-from pmap_compat._baseline.plan import LazyRecorder, Plan
-from pmap_compat._baseline.spool import Spool
+from pmap_compat._tools.baseline import tap
+from pmap_compat._tools.baseline.comparison import compare, part_for
+from pmap_compat._tools.baseline.folder import PROGRAM, Folder
+from pmap_compat._tools.baseline.journal import merge_journals
+from pmap_compat._tools.baseline.model import Limits, Tolerance
+from pmap_compat._tools.baseline.plan import LazyRecorder, Plan
+from pmap_compat._tools.spool import Spool
 
 
 def watch(program, plan=None):

@@ -50,6 +50,13 @@ def cli(folder, *words, **variables):
 
 
 def run_pytest(folder, *words, **variables):
-    plugins = ["-p", "pmap_compat._pytest_plugin", "-p", "xdist.plugin", "-p", "no:cacheprovider"]
+    plugins = [
+        "-p",
+        "pmap_compat._tools.pytest_plugin",
+        "-p",
+        "xdist.plugin",
+        "-p",
+        "no:cacheprovider",
+    ]
     command = [sys.executable, "-m", "pytest", *plugins, *words]
     return execute(command, folder, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", **variables)

@@ -2,8 +2,8 @@ import argparse
 
 import pytest
 
-from pmap_compat._cli import compare, main, record, run
-from pmap_compat._launch.settings import cpu_environment
+from pmap_compat._tools.cli import compare, main, record, run
+from pmap_compat._tools.launch.settings import cpu_environment
 
 
 @pytest.fixture(autouse=True)

@@ -13,9 +13,9 @@ import signal
 import sys
 from types import SimpleNamespace
 
-from pmap_compat._lint import checker
-from pmap_compat._lint.errors import SourceError
-from pmap_compat._lint.rules import RULES
+from pmap_compat._tools.lint import checker
+from pmap_compat._tools.lint.errors import SourceError
+from pmap_compat._tools.lint.rules import RULES
 from tests.lint.helpers import MODULE, NOTEBOOK, cell_sources, fixed_bytes, notebook
 
 SWAPPED = ["pmap", "device_put_sharded", "device_put_replicated"]

@@ -2,8 +2,8 @@ import json
 import textwrap
 from pathlib import Path
 
-from pmap_compat._lint import checker
-from pmap_compat._lint.rules import RULES
+from pmap_compat._tools.lint import checker
+from pmap_compat._tools.lint.rules import RULES
 
 MODULE, NOTEBOOK = Path("example.py"), Path("example.ipynb")
 

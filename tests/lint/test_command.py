@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from pmap_compat._lint import terminal
-from pmap_compat._lint.files import storage
-from pmap_compat._lint.rules import RULES
+from pmap_compat._tools.lint import terminal
+from pmap_compat._tools.lint.files import storage
+from pmap_compat._tools.lint.rules import RULES
 from tests.lint.helpers import notebook
 
 LEGACY = "import jax\njax.pmap(f)\n"
@@ -176,7 +176,7 @@ def test_every_rule_has_a_page_and_a_row_in_the_docs(cli, code):
 
 def test_check_imports_no_jax(project):
     path = project("a.py", LEGACY)
-    script = "import sys; from pmap_compat._cli import main; main(sys.argv[1:]); "
+    script = "import sys; from pmap_compat._tools.cli import main; main(sys.argv[1:]); "
     script += "assert not {'jax', 'numpy'} & set(sys.modules)"
     command = [sys.executable, "-c", script, "check", "--fix", path]
     subprocess.run(command, cwd=ROOT, check=True, timeout=60)

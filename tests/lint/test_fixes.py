@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from pmap_compat._lint.errors import SourceError
+from pmap_compat._tools.lint.errors import SourceError
 from tests.lint.helpers import findings, fixed, fixed_bytes
 
 OURS = "from pmap_compat import pmap"

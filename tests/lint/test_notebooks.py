@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from pmap_compat._lint import checker
-from pmap_compat._lint.errors import SourceError
-from pmap_compat._lint.rules import RULES
+from pmap_compat._tools.lint import checker
+from pmap_compat._tools.lint.errors import SourceError
+from pmap_compat._tools.lint.rules import RULES
 from tests.lint.helpers import NOTEBOOK, cell_sources, fixed_bytes, notebook
 
 

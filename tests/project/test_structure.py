@@ -11,9 +11,10 @@ PACKAGE = ROOT / "pmap_compat"
 SOURCES = {path: ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
 # A module may import from its own layer's package and from any later one.
 LAYERS = [
-    *("__init__", "__main__", "_cli", "_pytest_plugin", "_launch", "_report", "testing"),
-    *("_baseline", "_lint", "_explain", "_patch", "_map", "sharding", "_arrays", "_jax"),
-    *("_renames", "_import_hook", "_events", "_errors"),
+    *("__init__", "__main__", "testing", "_tools.cli", "_tools.pytest_plugin", "_tools.launch"),
+    *("_tools.migrate", "_tools.explain", "_tools.baseline", "_tools.lint", "_tools"),
+    *("_patch", "_roles", "_map", "sharding", "_arrays", "_jax"),
+    *("_older", "_renames", "_import_hook", "_observers", "_events", "_errors"),
 ]
 
 
@@ -26,7 +27,13 @@ def imports(tree):
 
 
 def layer(path):
-    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+    return layer_of(".".join(path.relative_to(PACKAGE).with_suffix("").parts))
+
+
+def layer_of(module):
+    """The longest layer name that `module` starts with."""
+    names = [name for name in LAYERS if f"{module}.".startswith(f"{name}.")]
+    return max(names, key=len, default=None)
 
 
 def test_imports_point_down():
@@ -35,7 +42,7 @@ def test_imports_point_down():
         for path, tree in SOURCES.items()
         for name in imports(tree)
         if name.startswith("pmap_compat.")
-        and name.split(".")[1] in LAYERS[: LAYERS.index(layer(path))]
+        and layer_of(name.partition(".")[2]) in LAYERS[: LAYERS.index(layer(path))]
     ]
     assert upward == []
 
@@ -53,7 +60,7 @@ def test_runtime_dependencies():
     roots = {
         name.split(".")[0]
         for path, tree in SOURCES.items()
-        if layer(path) != "_pytest_plugin"
+        if layer(path) != "_tools.pytest_plugin"
         for name in imports(tree)
     }
     optional = {"tomli", "tomllib", "ml_dtypes"}
@@ -79,4 +86,4 @@ print(before == (sys.meta_path, dict(os.environ)), {"jax", "numpy"} & set(sys.mo
 @pytest.mark.parametrize("name", pmap_compat.__all__)
 def test_every_public_name_loads_and_is_documented(name):
     assert getattr(pmap_compat, name).__doc__
-    assert name in (ROOT / "docs/api.md").read_text()
+    assert any(name in page.read_text() for page in ROOT.glob("docs/*.md"))

@@ -1,0 +1,66 @@
+"""The one hook through which tools see the calls of pmapped functions. It imports no jax."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
+
+from pmap_compat import _events
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Map:
+    """One use of `pmap(...)`. Every call of its result, compiled or not, names this object."""
+
+    fun: Callable[..., Any]
+    options: Mapping[str, Any]  # pmap's other arguments by name, from `axis_name` on
+    site: tuple[str, int]  # the file and line of the `pmap(...)`
+
+
+class Observer(Protocol):
+    def __call__(
+        self, map: Map, proceed: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Return the call's result, which `proceed(*args, **kwargs)` computes.
+
+        Calls under a transformation or inside another map come here too, with tracers.
+        """
+
+
+active: list[Observer] = []  # While there are any, no call is served from a C++ cache.
+
+
+@contextlib.contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Route the calls of every thread through `observer`. The earliest observer is outermost."""
+    active.append(observer)
+    for prepare in _events.on_listening:
+        prepare()
+    try:
+        yield
+    finally:
+        active.remove(observer)
+
+
+def notify(map: Map, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    for observer in reversed(active):
+        run = functools.partial(_through, observer, map, run)
+    return run(*args, **kwargs)
+
+
+def _through(
+    observer: Observer, map: Map, proceed: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    return observer(map, proceed, args, kwargs)
+
+
+def caller() -> tuple[str, int]:
+    """The file and line of the nearest frame outside this package."""
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("pmap_compat."):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno

@@ -1,0 +1,147 @@
+"""What `run`, `record` and `compare` share: a command line that ends in a program's own."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import importlib.machinery
+import importlib.util
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pmap_compat._tools import report
+from pmap_compat._tools.baseline.model import BaselineError
+from pmap_compat._tools.launch import options
+from pmap_compat._tools.launch.process import exit_like, inherited_environment
+from pmap_compat._tools.launch.settings import STARTUP_FOLDER, Settings, cpu_environment
+
+_Command = Callable[[argparse.Namespace], int]
+
+
+def add_program_arguments(parser: argparse.ArgumentParser, *, baseline: bool) -> None:
+    """Add the shim's options, and leave the program's command line in `args.program`."""
+    folder = "BASELINE " if baseline else ""
+    parser.usage = f"%(prog)s [options] {folder}(script.py | -m module) [args...]"
+    parser.epilog = "Everything after the script or the module goes to the program."
+    if baseline:
+        parser.add_argument("baseline", metavar="BASELINE", help="the baseline's folder")
+        parser.add_argument("--stock", action="store_true", help="run without the shim")
+    else:
+        parser.set_defaults(stock=False)
+    parser.add_argument(
+        "--cpu-devices", type=options.device_count, metavar="N", help="run on N CPU devices"
+    )
+    parser.add_argument(
+        "--aliases", action="store_true", help="also restore renamed names, such as jax.tree_map"
+    )
+    parser.add_argument(
+        "--oversubscribe", action="store_true", help="let pmap map more rows than there are devices"
+    )
+    # argparse.REMAINDER would drop a program's `--`, and stop at BASELINE or inside `-mmodule`.
+    parse = functools.partial(_parse, parser, int(baseline))
+    parser.parse_known_args = parse  # type: ignore[assignment]
+
+
+def _parse(
+    parser: argparse.ArgumentParser, positionals: int, words: Sequence[str], namespace: Any = None
+) -> tuple[argparse.Namespace, list[str]]:
+    ours, program = _split(parser, positionals, list(words))
+    args, unknown = argparse.ArgumentParser.parse_known_args(parser, ours, namespace)
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if not program or program == ["-m"]:
+        parser.error(f"name {'BASELINE and then ' * positionals}a script, or a module after -m")
+    if args.stock and (args.aliases or args.oversubscribe):
+        parser.error("--aliases and --oversubscribe need the shim, which --stock leaves out")
+    if os.pathsep in STARTUP_FOLDER:
+        parser.error(f"pmap_compat lies in a path with {os.pathsep!r}; install it elsewhere")
+    if problem := _missing_program(program):
+        if program[0] != "-m" and ours[-1:] == [f"--report={report.TERMINAL}"]:
+            problem += f". If it is the report's file, write --report={program[0]}"
+        parser.error(problem)
+    args.program = ["--", *program] if program[0] not in ("-m", "-") else program
+    args.label = " ".join(program[: 2 if program[0] == "-m" else 1])
+    args.refuse = parser.error
+    return args, []
+
+
+def _split(
+    parser: argparse.ArgumentParser, positionals: int, words: list[str]
+) -> tuple[list[str], list[str]]:
+    """Our own words, and the program's."""
+    ours: list[str] = []
+    while words:
+        word = words.pop(0)
+        action = parser._option_string_actions.get(word)
+        if word == "--":
+            return [*ours, *["--"] * positionals, *words[:positionals]], words[positionals:]
+        if word.startswith("-m"):
+            return ours, ["-m", *([word[2:]] if word[2:] else []), *words]
+        if action is not None and action.nargs == argparse.OPTIONAL:
+            has_file = words and report.is_report_name(words[0])
+            ours.append(f"{word}={words.pop(0) if has_file else report.TERMINAL}")
+        elif action is not None and action.nargs is None and words:
+            ours += [word, words.pop(0)]
+        elif word.startswith("-") and word != "-":
+            ours.append(word)
+        elif positionals:
+            ours.append(word)
+            positionals -= 1
+        else:
+            return ours, [word, *words]
+    return ours, []
+
+
+def _missing_program(program: Sequence[str]) -> str | None:
+    if program[0] != "-m":
+        found = program[0] == "-" or os.path.exists(program[0])
+        return None if found else f"there is no script {program[0]!r}"
+    package = program[1].partition(".")[0]  # looking deeper would import it
+    with contextlib.suppress(ImportError, ValueError):
+        nearby = importlib.machinery.PathFinder.find_spec(package, [os.getcwd()])
+        if package and (nearby or importlib.util.find_spec(package)):
+            return None
+    return f"there is no module {program[1]!r} for {sys.executable}"
+
+
+def variables(args: argparse.Namespace, **settings: Any) -> dict[str, str]:
+    """What to add to the program's environment."""
+    base = inherited_environment()
+    launch = Settings(not args.stock, args.aliases, args.oversubscribe, **settings)
+    devices = cpu_environment(args.cpu_devices, base) if args.cpu_devices else {}
+    return launch.environment(base) | devices
+
+
+def check_output(args: argparse.Namespace, option: str, destination: str) -> None:
+    try:
+        report.check_destination(destination)
+    except (ValueError, OSError) as error:
+        args.refuse(f"argument {option}: {error}")
+    script = args.program[-1] if args.program[0] == "-" else args.program[1]
+    with contextlib.suppress(OSError):
+        if os.path.samefile(destination, script):
+            args.refuse(f"argument {option}: {destination} is the script; name another file")
+
+
+def baseline_command(execute: _Command) -> _Command:
+    """Give `execute` the endings of `record` and `compare`: a message, never a traceback."""
+
+    def guarded(args: argparse.Namespace) -> int:
+        try:
+            return exit_like(execute(args))
+        except (BaselineError, OSError) as error:
+            say(f"pmap-compat {args.command}: {error}")
+            return 2
+        except KeyboardInterrupt:
+            return exit_like(-signal.SIGINT)
+
+    return guarded
+
+
+def say(message: str) -> None:
+    """Standard output belongs to the program."""
+    print(message, file=sys.stderr)

@@ -1,0 +1,81 @@
+"""`pmap-compat check`: find, and optionally fix, legacy pmap usage in source files."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from pmap_compat._tools.lint import output
+from pmap_compat._tools.lint.errors import UsageError
+from pmap_compat._tools.lint.rules import RULES, codes
+from pmap_compat._tools.lint.scan import Action, scan
+from pmap_compat._tools.lint.settings import SettingsFinder
+from pmap_compat._tools.lint.terminal import write_error
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Exit status: 0 clean, 1 findings left, 2 a wrong call or a file that could not be "
+        "checked. `pmap-compat rule` lists the rules."
+    )
+    add = parser.add_argument
+    add("paths", nargs="*", type=Path, metavar="PATH", help="files or folders (default: here)")
+    add("--fix", action="store_true", help="make the safe rewrites")
+    add("--diff", action="store_true", help="show the rewrites as a patch, and change nothing")
+    add("--unsafe-fixes", action="store_true", help="add the rewrites that rest on a guess")
+    add("--select", action="append", metavar="CODES", help="only these rules, comma-separated")
+    add("--ignore", action="append", metavar="CODES", help="not these rules")
+    add("--format", choices=list(output.WRITERS), default="text", help="(default: text)")
+    add(
+        "--installed",
+        action="store_true",
+        help="list the installed packages that use removed names; a PATH is a site-packages folder",
+    )
+
+
+def execute(args: argparse.Namespace) -> int:
+    try:
+        status = _check_installed(args) if args.installed else _check_sources(args)
+        sys.stdout.flush()
+    except UsageError as error:
+        write_error(str(error))
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `| head`; Python would complain again when it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return status
+
+
+def _check_sources(args: argparse.Namespace) -> int:
+    if args.unsafe_fixes and not (args.fix or args.diff):
+        raise UsageError("--unsafe-fixes goes with --fix or --diff")
+    if args.diff and args.format != "text":
+        raise UsageError(f"--diff prints a patch, so it cannot go with --format {args.format}")
+    action: Action = "diff" if args.diff else "fix" if args.fix else "check"
+    settings = SettingsFinder(_codes(args.select), _codes(args.ignore) or frozenset())
+    report = scan(args.paths or [Path()], settings, action, args.unsafe_fixes)
+    (output.write_diff if args.diff else output.WRITERS[args.format])(report)
+    return 2 if report.errors else int(bool(report.findings or report.diff))
+
+
+def _check_installed(args: argparse.Namespace) -> int:
+    from pmap_compat._tools.lint import installed  # importlib.metadata is slow to import
+
+    if args.fix or args.diff or args.unsafe_fixes:
+        raise UsageError("--installed only reports: it never rewrites installed packages")
+    if args.format == "github":
+        raise UsageError("--installed has no lines to annotate; use --format text or json")
+    selected = (_codes(args.select) or frozenset(RULES)) - (_codes(args.ignore) or frozenset())
+    survey = installed.survey(args.paths, selected)
+    if args.paths and not survey.packages:
+        raise UsageError("found no packages: with --installed, a PATH is a site-packages folder")
+    (installed.write_json if args.format == "json" else installed.write_text)(survey)
+    return 2 if survey.errors else int(bool(survey.affected))
+
+
+def _codes(options: list[str] | None) -> frozenset[str] | None:
+    return None if options is None else codes(",".join(options).split(","))

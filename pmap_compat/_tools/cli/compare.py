@@ -1,0 +1,68 @@
+"""`pmap-compat compare`: hold a program's pmap calls against a recorded baseline."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from pmap_compat._tools import report
+from pmap_compat._tools.baseline.comparison import compare, part_for
+from pmap_compat._tools.baseline.folder import PROGRAM, Folder
+from pmap_compat._tools.baseline.journal import merge_journals
+from pmap_compat._tools.baseline.model import BaselineError, Recording, Tolerance
+from pmap_compat._tools.baseline.plan import Plan
+from pmap_compat._tools.baseline.render import comparison_json, comparison_text
+from pmap_compat._tools.cli._program import (
+    add_program_arguments,
+    baseline_command,
+    check_output,
+    say,
+    variables,
+)
+from pmap_compat._tools.launch import baseline_options
+from pmap_compat._tools.launch.process import supervise
+from pmap_compat._tools.spool import Spool
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_program_arguments(parser, baseline=True)
+    for name, settings in baseline_options.COMPARING.items():
+        parser.add_argument(f"--{name}", **settings)
+    parser.add_argument("--json", metavar="FILE", help="also write the report to FILE as JSON")
+
+
+@baseline_command
+def execute(args: argparse.Namespace) -> int:
+    if args.json == report.TERMINAL:
+        args.json = "/dev/stdout"
+    if args.json is not None:
+        check_output(args, "--json", args.json)
+    folder = Folder(args.baseline)
+    parts = _load(folder)
+    limits, tolerance = parts[0].limits, Tolerance(args.rtol, args.atol)
+    with Spool.temporary() as spool:
+        Plan(limits, tolerance, (str(folder.path), PROGRAM), os.getpid()).save(spool)
+        outcome = supervise(args.program, variables(args, call_spool=str(spool.folder)))
+        if outcome.stopped_by:
+            say(f"pmap-compat compare: {outcome.describe()}, so nothing was compared")
+            return -outcome.stopped_by
+        run = merge_journals(spool, limits, args.label)
+        comparison = compare(part_for(parts, run), run, tolerance)
+    if failure := outcome.describe():
+        comparison.problems.insert(0, failure)
+    say(comparison_text(comparison))
+    if args.json is not None:
+        report.write_file(args.json, comparison_json(comparison))
+    return 0 if comparison.agrees else 1
+
+
+def _load(folder: Folder) -> list[Recording]:
+    if parts := folder.load(PROGRAM):
+        return parts
+    if folder.files():
+        raise BaselineError(
+            f"{folder.path} was recorded by pytest. Compare it with `pytest --pmap-compare`."
+        )
+    raise BaselineError(
+        f"there is no baseline in {folder.path}. Make one with `pmap-compat record`."
+    )

@@ -1,0 +1,50 @@
+"""`pmap-compat record`: store what a program's pmap calls take and return."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from pmap_compat._tools.baseline.folder import PROGRAM, Folder
+from pmap_compat._tools.baseline.journal import merge_journals
+from pmap_compat._tools.baseline.model import Limits
+from pmap_compat._tools.baseline.plan import Plan
+from pmap_compat._tools.baseline.render import count, omissions
+from pmap_compat._tools.cli._program import add_program_arguments, baseline_command, say, variables
+from pmap_compat._tools.launch import baseline_options
+from pmap_compat._tools.launch.process import supervise
+from pmap_compat._tools.spool import Spool
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_program_arguments(parser, baseline=True)
+    for name, settings in baseline_options.RECORDING.items():
+        parser.add_argument(f"--{name}", **settings)
+
+
+@baseline_command
+def execute(args: argparse.Namespace) -> int:
+    folder = Folder(args.baseline)
+    folder.check_writable()
+    limits = Limits(args.max_calls, args.max_elements)
+    with Spool.temporary() as spool:
+        Plan(limits, launcher=os.getpid()).save(spool)
+        outcome = supervise(args.program, variables(args, call_spool=str(spool.folder)))
+        if failure := outcome.describe():
+            say(f"pmap-compat record: {failure}, so no baseline was written")
+            return outcome.status or -(outcome.stopped_by or 0)
+        recording = merge_journals(spool, limits, args.label)
+        if recording.has_results:
+            size = folder.save(PROGRAM, recording).stat().st_size
+            calls, functions = len(recording.calls), len({name for _, name in recording.totals})
+            say(
+                f"Recorded {count(calls, 'call')} of {count(functions, 'function')} in "
+                f"{args.baseline} ({size:,} bytes)."
+            )
+            status = 0
+        else:
+            say("pmap-compat record: no top-level pmap call returned, so no baseline was written")
+            status = 1
+        for note in omissions(recording):
+            say(f"Left out: {note}")
+        return status

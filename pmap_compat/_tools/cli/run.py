@@ -1,0 +1,38 @@
+"""`pmap-compat run`: run an unedited program under the shim."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from pmap_compat._tools.cli._program import add_program_arguments, check_output, say, variables
+from pmap_compat._tools.launch.process import become, exit_like, supervise
+from pmap_compat._tools.report import Report
+from pmap_compat._tools.spool import Spool
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_program_arguments(parser, baseline=False)
+    parser.add_argument(
+        "--report",
+        nargs="?",
+        metavar="FILE",
+        help="end with a table of what the shim did that stock JAX would not; FILE ends in .json "
+        "(for JSON), .txt, .log or .md, and any other name is given as --report=FILE",
+    )
+    parser.add_argument(
+        "--strict", action="store_true", help="raise an error wherever the report would have a row"
+    )
+
+
+def execute(args: argparse.Namespace) -> int:
+    if args.report is None:
+        return become(args.program, variables(args, strict=args.strict))
+    check_output(args, "--report", args.report)
+    with Spool.temporary() as spool:
+        settings = variables(args, strict=args.strict, report_spool=str(spool.folder))
+        status = supervise(args.program, settings).status
+        report = Report(spool.totals(), os.getcwd(), spool.intact)
+    message, complete = report.deliver(args.report)
+    say(message)
+    return exit_like(status or (0 if complete else 2))

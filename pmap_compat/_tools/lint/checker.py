@@ -1,0 +1,105 @@
+"""Checks, and in memory fixes, the contents of one file."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from pmap_compat._tools.lint.analysis.module import Module
+from pmap_compat._tools.lint.errors import SourceError
+from pmap_compat._tools.lint.files.document import Document
+from pmap_compat._tools.lint.files.notebook import Notebook
+from pmap_compat._tools.lint.files.python_file import PythonFile
+from pmap_compat._tools.lint.files.storage import is_notebook
+from pmap_compat._tools.lint.findings import Finding, Match, Rule
+from pmap_compat._tools.lint.fixing.plan import can_apply, plan
+from pmap_compat._tools.lint.rules import RULES
+from pmap_compat._tools.lint.suppression import Suppressions
+from pmap_compat._tools.lint.text import parse
+
+# No rule can match a file that has none of these.
+_SUBJECT = re.compile("jax|pmap_compat|JAX_PMAP_|addressable_shards")
+_MOST_PASSES = 20  # one for each level at which fixes lie inside one another
+
+
+class _Scan:
+    def __init__(self, path: Path, data: bytes, codes: Collection[str]) -> None:
+        self.document: Document = Notebook(data) if is_notebook(path) else PythonFile(data)
+        root = parse(self.document.text.code)
+        self.matches: list[tuple[Rule, Match]] = []
+        if not _SUBJECT.search(self.document.text.code):
+            return
+        self.module = module = Module(self.document.text, root)
+        suppressions, ignored_fixes, found = Suppressions(module), set(), []
+        for rule in (rule for rule in RULES.values() if rule.code in codes):
+            for match in rule.find(module):
+                if suppressions.covers(rule, match):
+                    ignored_fixes.add(match.fix)  # an import's fix would reach this use too
+                else:
+                    found.append((rule, match))
+        for rule, match in found:
+            if match.fix and (match.fix in ignored_fixes or not can_apply(module, match.fix)):
+                match = match._replace(fix=None)
+            self.matches.append((rule, match))
+
+    def findings(self) -> list[Finding]:
+        findings = {
+            Finding(
+                rule,
+                self.document.locate(self.document.text.start(match.node)),
+                match.changed,
+                match.advice,
+                ("safe" if match.safe else "unsafe") if match.fix else None,
+                match.removal,
+            ): None
+            for rule, match in self.matches
+        }
+        return sorted(findings, key=lambda f: (f.location.cell or 0, f.location[:2], f.rule.code))
+
+
+@contextlib.contextmanager
+def _paused_collector() -> Iterator[None]:
+    """A syntax tree is many objects and no garbage, so collecting while it grows is waste."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    except RecursionError:
+        raise SourceError("too deeply nested to analyse") from None
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def check(path: Path, data: bytes, codes: Collection[str]) -> list[Finding]:
+    with _paused_collector():
+        return _Scan(path, data, codes).findings()
+
+
+def fix(
+    path: Path, data: bytes, codes: Collection[str], *, unsafe: bool
+) -> tuple[bytes, int, list[Finding]]:
+    """The fixed contents, which have been parsed again; how many findings went; those left."""
+    # Elsewhere, magics or other modules may use an `import jax` that looks unused.
+    drop_unused_import = not is_notebook(path) and path.name != "__init__.py"
+    with _paused_collector():
+        scan = _Scan(path, data, codes)
+        found = len(scan.findings())
+        for _ in range(_MOST_PASSES):
+            fixes = [m.fix for _, m in scan.matches if m.fix and (m.safe or unsafe)]
+            if not fixes:
+                left = scan.findings()
+                return data, max(found - len(left), 0), left
+            edits = plan(scan.module, fixes, drop_unused_import=drop_unused_import)
+            if any(before.end > after.start for before, after in itertools.pairwise(edits)):
+                raise SourceError("not fixed: two fixes overlap; make one of them by hand")
+            data = scan.document.edited(edits)
+            try:
+                scan = _Scan(path, data, codes)
+            except SourceError as error:
+                raise SourceError(f"not fixed: the result would be broken ({error})") from None
+    raise SourceError(f"not fixed: its fixes lie more than {_MOST_PASSES} deep in one another")

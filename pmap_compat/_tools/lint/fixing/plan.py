@@ -1,0 +1,92 @@
+"""From the fixes of one pass to edits that do not overlap."""
+
+from __future__ import annotations
+
+import ast
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+
+from pmap_compat._tools.lint.analysis.module import Module
+from pmap_compat._tools.lint.analysis.tree import end, start
+from pmap_compat._tools.lint.findings import Fix, ImportOurs, Remove, Respell, UseOurs
+from pmap_compat._tools.lint.fixing import statements
+from pmap_compat._tools.lint.fixing.from_imports import move_names
+from pmap_compat._tools.lint.fixing.package_import import PackageImport
+from pmap_compat._tools.lint.text import Edit
+
+_ECHO = re.compile(r"[\s)]*=")
+
+
+def can_apply(module: Module, fix: Fix) -> bool:
+    """False where the edit would lose a comment, or change what an f-string prints."""
+    if isinstance(fix, ImportOurs):
+        return True
+    text, node = module.text, fix.node
+    spelled = text.of(node)
+    if isinstance(fix, Respell) and not spelled.endswith(fix.node.attr):
+        return False
+    if "#" in spelled:
+        kept = text.of(fix.argument) if isinstance(fix, UseOurs) and fix.argument else ""
+        if spelled.count("#") > kept.count("#"):
+            return False
+    for child, parent in module.tree.ancestry(node):
+        if isinstance(parent, ast.stmt):
+            break
+        if isinstance(parent, ast.FormattedValue) and _ECHO.match(text.code, text.end(child)):
+            return False
+        if isinstance(parent, ast.JoinedStr) and sys.version_info < (3, 12):
+            # These parsers only estimate where an f-string's expressions are.
+            whole = text.of(parent)
+            if '"""' in whole or "'''" in whole or not _is_spelled(node, spelled):
+                return False
+    return True
+
+
+def _is_spelled(node: ast.AST, spelled: str) -> bool:
+    try:
+        return ast.dump(ast.parse(spelled, mode="eval").body) == ast.dump(node)
+    except (SyntaxError, RecursionError):
+        return False
+
+
+def plan(module: Module, fixes: Iterable[Fix], *, drop_unused_import: bool) -> list[Edit]:
+    """A fix that lies inside another is left for the next pass."""
+    text, package = module.text, PackageImport(module)
+    edits: list[Edit] = []
+    moved: dict[ast.AST, list[ast.alias]] = defaultdict(list)
+    removed: set[ast.stmt] = set()
+    done = (0, 0)
+    for fix in sorted(set(fixes), key=lambda f: (start(f.node), [-n for n in end(f.node)])):
+        if start(fix.node) < done:
+            continue
+        done = end(fix.node)
+        if isinstance(fix, ImportOurs):
+            moved[module.tree.parents[fix.node]].append(fix.node)
+        elif isinstance(fix, Remove):
+            removed.add(fix.node)
+        elif isinstance(fix, Respell):
+            stop = text.end(fix.node)
+            edits.append(Edit(stop - len(fix.node.attr), stop, fix.attribute))
+        else:
+            edits += _use_ours(module, fix, package.name_for(fix))
+    edits += [statements.remove(module, statement, removed) for statement in removed]
+    edits += package.edits(drop_unused=drop_unused_import)
+    for statement, aliases in moved.items():
+        assert isinstance(statement, ast.ImportFrom)
+        edits += move_names(text, statement, aliases)
+    return sorted(edits, key=lambda edit: edit[:2])
+
+
+def _use_ours(module: Module, fix: UseOurs, package: str) -> list[Edit]:
+    text, name = module.text, f"{package}.{fix.name}"
+    first, last = text.start(fix.node), text.end(fix.node)
+    if text.code[first - 1 : first].isalnum():  # return(x)[0]
+        name = f" {name}"
+    if fix.argument is None:
+        return [Edit(first, last, name)]
+    return [
+        Edit(first, text.start(fix.argument), f"{name}("),
+        Edit(text.end(fix.argument), last, ")"),
+    ]

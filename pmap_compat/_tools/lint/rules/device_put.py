@@ -1,0 +1,45 @@
+"""PM002: jax.device_put_replicated and jax.device_put_sharded are gone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pmap_compat._tools.lint.analysis.module import Module
+from pmap_compat._tools.lint.findings import Match, Remedy, Removal, Rule
+from pmap_compat._tools.lint.rules._swap import swaps
+
+PAGE = """\
+JAX 0.10 removed both functions, so a call raises AttributeError. pmap_compat has them under the
+same names and with the same arguments.
+
+    - state = jax.device_put_replicated(state, jax.local_devices())
+    + state = pmap_compat.device_put_replicated(state, jax.local_devices())
+
+For all local devices, pmap_compat.replicate(state) says the same.
+
+Fix: safe. None is offered in a file that assigns to the name in jax.
+"""
+
+_REMOVED = frozenset({"jax.device_put_replicated", "jax.device_put_sharded"})
+
+
+def find(module: Module) -> Iterator[Match]:
+    for reference, fix, safe in swaps(module, module.unguarded(_REMOVED)):
+        yield Match(
+            reference.node,
+            f"{reference.name} was removed in JAX 0.10",
+            f"use pmap_compat.{reference.name.removeprefix('jax.')}",
+            fix,
+            safe,
+            Removal(reference.name, Remedy.RUN),
+            reference.imported_by,
+        )
+
+
+RULE = Rule(
+    "PM002",
+    "device-put",
+    "jax.device_put_replicated and jax.device_put_sharded are gone",
+    PAGE,
+    find,
+)

@@ -1,0 +1,73 @@
+"""A run of `check` over many files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from pmap_compat._tools.lint import checker, diff
+from pmap_compat._tools.lint.errors import SourceError
+from pmap_compat._tools.lint.files import storage
+from pmap_compat._tools.lint.files.discovery import source_files
+from pmap_compat._tools.lint.findings import Finding
+from pmap_compat._tools.lint.settings import SettingsFinder
+from pmap_compat._tools.lint.terminal import with_progress
+
+Action = Literal["check", "fix", "diff"]
+
+
+@dataclass
+class Report:
+    files: int = 0
+    fixed: int = 0  # or would be, for a diff
+    findings: list[tuple[Path, Finding]] = field(default_factory=list)
+    errors: list[tuple[Path, str]] = field(default_factory=list)
+    diff: list[bytes] = field(default_factory=list)
+
+
+def scan(roots: Sequence[Path], settings: SettingsFinder, action: Action, unsafe: bool) -> Report:
+    report = Report()
+
+    def unreadable(error: OSError) -> None:
+        report.errors.append((Path(error.filename), f"cannot be read: {error.strerror}"))
+
+    # Listed first, so that faulty settings stop the run before any file is rewritten.
+    files: dict[str, tuple[Path, frozenset[str]]] = {}
+    for root in roots:
+        for path in source_files(root, settings.excludes, unreadable):
+            files.setdefault(os.path.realpath(path), (path, settings.codes_for(path)))
+    for path, codes in with_progress(list(files.values()), "file"):
+        try:
+            data = storage.read(path)
+            if action == "check":
+                findings = checker.check(path, data, codes)
+            else:
+                findings = _fix(report, path, data, codes, action, unsafe)
+        except SourceError as error:
+            report.errors.append((path, str(error)))
+        except MemoryError:
+            report.errors.append((path, "there is not enough memory to check it"))
+        else:
+            report.files += 1
+            report.findings += [(path, finding) for finding in findings]
+    return report
+
+
+def _fix(
+    report: Report, path: Path, data: bytes, codes: frozenset[str], action: Action, unsafe: bool
+) -> list[Finding]:
+    try:
+        result, fixed, left = checker.fix(path, data, codes, unsafe=unsafe)
+        if result != data and action == "fix":
+            storage.replace(path, data, result)
+    except SourceError as error:
+        findings = checker.check(path, data, codes)  # raises in turn if the file itself is at fault
+        report.errors.append((path, str(error)))
+        return findings
+    if result != data and action == "diff":
+        report.diff += diff.unified(path, data, result)
+    report.fixed += fixed
+    return left

@@ -1,0 +1,66 @@
+"""The pytest plugin. pytest loads it in every project, so unasked it only declares its options."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import pytest
+
+from pmap_compat._tools.launch import baseline_options, options
+
+_SWITCHES = {
+    "compat": "run the tests with the legacy pmap restored",
+    "aliases": "also restore renamed names, such as jax.tree_map",
+    "oversubscribe": "let pmap map more rows than there are devices",
+    "strict": "raise an error wherever the shim does what stock JAX would not",
+}
+_started: weakref.WeakSet[pytest.Config] = weakref.WeakSet()  # pytest 6 has no stash
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("pmap-compat").addoption
+    for name, summary in _SWITCHES.items():
+        add(f"--pmap-{name}", action="store_true", help=summary)
+        parser.addini(f"pmap_{name}", summary, type="bool", default=False)
+    add("--pmap-stock", action="store_true", help="leave the shim out, whatever the ini file says")
+    add("--pmap-cpu-devices", type=options.device_count, metavar="N", help="run on N CPU devices")
+    parser.addini("pmap_cpu_devices", "run on this many CPU devices")
+    add(
+        "--pmap-report",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="end with a table of what the shim did that stock JAX would not (.json gives JSON)",
+    )
+    add("--pmap-record", metavar="DIR", help="store the pmap calls of each test in DIR")
+    add("--pmap-compare", metavar="DIR", help="fail each test whose pmap calls differ from DIR's")
+    for name, settings in (baseline_options.RECORDING | baseline_options.COMPARING).items():
+        add(f"--pmap-{name}", **settings)
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
+    # `pytest_configure` would be too late: the first conftest files come before it.
+    _start(early_config, early_config.known_args_namespace, args)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    _start(config, config.option, [])  # for a plugin that a conftest's `pytest_plugins` loaded
+
+
+def _start(config: pytest.Config, given: Any, words: list[str]) -> None:
+    if config in _started:
+        return
+    _started.add(config)
+    try:
+        switches = {name for name in _SWITCHES if config.getini(f"pmap_{name}")}
+    except (ValueError, TypeError) as error:
+        raise pytest.UsageError(f"the pmap_* ini switches take true or false: {error}") from None
+    if given.pmap_stock:
+        switches.clear()
+    switches |= {name for name in _SWITCHES if getattr(given, f"pmap_{name}")}
+    values = given.pmap_cpu_devices, given.pmap_report, given.pmap_record, given.pmap_compare
+    if switches or any(v is not None for v in values) or config.getini("pmap_cpu_devices"):
+        from pmap_compat._tools.pytest_plugin.session import start
+
+        start(config, given, switches, words)

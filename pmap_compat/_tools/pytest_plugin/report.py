@@ -1,0 +1,74 @@
+"""`--pmap-report`: one table for the whole session, xdist workers included."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from typing import Any
+
+import pytest
+
+from pmap_compat._tools import report as reports
+from pmap_compat._tools.launch.settings import Settings, exported
+from pmap_compat._tools.spool import Key, Spool, add_totals
+
+_OPTION = "--pmap-report"
+
+
+def report_destination(config: pytest.Config, given: Any, words: list[str]) -> str:
+    """The option's FILE. A test path that argparse took for it is handed back to pytest."""
+    word = given.pmap_report
+    if (_OPTION, word) in itertools.pairwise(words) and not reports.is_report_name(word):
+        words[:] = [f"{w}={reports.TERMINAL}" if w == _OPTION else w for w in words]
+        given.file_or_dir.append(word)  # pytest looks there for the first conftest files
+        word = reports.TERMINAL
+    if word == reports.TERMINAL:
+        return word
+    destination = os.path.join(config.invocation_params.dir, word)
+    try:
+        reports.check_destination(destination)
+    except (ValueError, OSError) as error:
+        raise pytest.UsageError(f"{_OPTION}: {error}") from None
+    return destination
+
+
+class ReportPlugin:
+    def __init__(self, destination: str, settings: Settings, undo: contextlib.ExitStack) -> None:
+        self.spool = undo.enter_context(Spool.temporary())
+        self._destination = destination
+        self._undo = undo
+        self._worker_environment = settings.environment(os.environ)
+        self._totals: dict[Key, tuple[int, int]] = {}
+        self._intact = True
+        self._message = ""
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self) -> None:
+        # A worker may be on another host, so it keeps a spool of its own and not ours as well.
+        self._undo.enter_context(exported(self._worker_environment))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        # A worker that crashed sends nothing, and one that was interrupted is announced twice.
+        output = getattr(node, "workeroutput", {"pmap_report": ({}, False)})
+        totals, intact = output.pop("pmap_report", ({}, True))
+        add_totals(self._totals, totals.items())
+        self._intact &= intact
+
+    @pytest.hookimpl(trylast=True)  # after the last fixtures are torn down
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        config: Any = session.config
+        add_totals(self._totals, self.spool.totals().items())
+        self._intact &= self.spool.intact
+        if hasattr(config, "workeroutput"):
+            config.workeroutput["pmap_report"] = self._totals, self._intact
+            return
+        report = reports.Report(self._totals, str(config.invocation_params.dir), self._intact)
+        self._message, complete = report.deliver(self._destination)
+        if not complete:
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        terminalreporter.section("pmap-compat report")
+        terminalreporter.line(self._message)

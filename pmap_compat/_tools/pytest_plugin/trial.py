@@ -1,0 +1,78 @@
+"""The recording or the comparison of one test."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import NamedTuple
+
+from pmap_compat._tools.baseline.comparison import compare, part_for
+from pmap_compat._tools.baseline.folder import Folder
+from pmap_compat._tools.baseline.journal import merge_journals
+from pmap_compat._tools.baseline.model import BaselineError, Limits, Recording, Tolerance
+from pmap_compat._tools.baseline.plan import LazyRecorder, Plan
+from pmap_compat._tools.baseline.render import comparison_text, omissions
+from pmap_compat._tools.spool import Spool
+
+
+class Verdict(NamedTuple):
+    calls: int = 0  # stored or compared
+    partial: bool = False  # whether something was left out
+    failure: str | None = None
+
+
+class Trial:
+    def __init__(self, folder: Folder, stem: str, name: str) -> None:
+        self._undo = contextlib.ExitStack()
+        self._folder = folder
+        self._name = name
+        self._parts: list[Recording] | None = None  # None while recording
+        self._unreadable: str | None = None
+        self.stem = stem
+        self.spool = self._undo.enter_context(Spool.temporary())
+        self.recorder = LazyRecorder(self.spool, first_process=True)
+        self.ended = False
+
+    def begin_recording(self, limits: Limits, root: Path) -> None:
+        Plan(limits, directory=str(root)).save(self.spool)
+
+    def begin_comparing(self, tolerance: Tolerance, root: Path, has_baseline: bool) -> None:
+        self._parts = []
+        try:
+            if has_baseline:
+                self._parts = self._folder.load(self.stem)
+        except BaselineError as error:
+            self._unreadable = str(error)
+        limits = self._parts[0].limits if self._parts else Limits()
+        source = (str(self._folder.path), self.stem) if self._parts else None
+        Plan(limits, tolerance, source, directory=str(root)).save(self.spool)
+
+    def conclude(self) -> Verdict:
+        if self._unreadable:
+            return Verdict(failure=self._unreadable)
+        plan = Plan.load(self.spool)
+        try:
+            run = merge_journals(self.spool, plan.limits, self._name)
+            return self._save(run) if self._parts is None else self._judge(self._parts, run, plan)
+        except (BaselineError, OSError) as error:
+            return Verdict(failure=str(error))
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _save(self, run: Recording) -> Verdict:
+        if not run.has_results:
+            self._folder.discard(self.stem)
+            return Verdict(partial=bool(run.traced))
+        self._folder.save(self.stem, run)
+        return Verdict(len(run.calls), bool(omissions(run)))
+
+    def _judge(self, parts: list[Recording], run: Recording, plan: Plan) -> Verdict:
+        if not parts:
+            failure = (
+                "This test calls a pmap, but it has no baseline. Record it with --pmap-record."
+            )
+            return Verdict(0, bool(run.traced), failure if run.has_results else None)
+        comparison = compare(part_for(parts, run), run, plan.tolerance)
+        failure_text = None if comparison.agrees else comparison_text(comparison)
+        return Verdict(comparison.compared, bool(omissions(comparison.baseline)), failure_text)
