@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from pmap_compat._errors import UnsupportedJaxError
 from pmap_compat._import_hook import after_import
+from pmap_compat._older import parse_version
 from pmap_compat._patch.ledger import Ledger
 
 _lock = threading.RLock()
@@ -35,7 +36,9 @@ class Installation:
                     group.undo()
 
 
-def install(*, aliases: bool = False, oversubscribe: bool = False) -> Installation:
+def install(
+    *, aliases: bool = False, oversubscribe: bool = False, written_for: str | None = None
+) -> Installation:
     """Make `jax.pmap`, its removed companions and its outputs behave as they did in JAX 0.7.
 
     If jax is not imported yet, this takes effect right after it is. It touches no device, may be
@@ -45,6 +48,8 @@ def install(*, aliases: bool = False, oversubscribe: bool = False) -> Installati
       aliases: Also restore names that were only moved, such as `jax.tree_map`.
       oversubscribe: Give every pmap made from now on `oversubscribe=True`.
     """
+    if written_for is not None:
+        aliases = aliases or parse_version(written_for) < (0, 6, 0)
     wanted = {"pmap": True, "aliases": aliases, "oversubscribe": oversubscribe}
     with _lock:
         added = [_Group(name) for name, on in wanted.items() if on and name not in _active]

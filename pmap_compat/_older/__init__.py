@@ -1,0 +1,31 @@
+"""What older JAX releases had and today's lacks: one table, by version. Imports no jax."""
+
+from __future__ import annotations
+
+from pmap_compat._older.entry import Entry, Kind, Level
+from pmap_compat._older.hints import hint
+from pmap_compat._older.table import (
+    UNSERVED_USES,
+    entries,
+    lookup,
+    lookup_keyword,
+    moves,
+    serving_version,
+)
+from pmap_compat._older.versions import Version, format_version, parse_version
+
+__all__ = [
+    "UNSERVED_USES",
+    "Entry",
+    "Kind",
+    "Level",
+    "Version",
+    "entries",
+    "format_version",
+    "hint",
+    "lookup",
+    "lookup_keyword",
+    "moves",
+    "parse_version",
+    "serving_version",
+]

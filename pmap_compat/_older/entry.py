@@ -1,0 +1,60 @@
+"""One thing that an older JAX had, and what becomes of it."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+from pmap_compat._older.versions import USUAL, Version, format_version
+
+
+class Kind(enum.Enum):
+    """What an entry describes, with the form of its name."""
+
+    NAME = "name"  # jax.tree_map
+    MODULE = "module"  # jax.util
+    ATTRIBUTE = "attribute"  # jax.Array.device_buffers
+    OPTION = "option"  # jax_pmap_shmap_merge
+    KEYWORD = "keyword"  # jax.numpy.clip(a_min=)
+    BEHAVIOUR = "behaviour"  # jax.numpy.empty gives zeros
+
+
+class Level(enum.IntEnum):
+    """The least that a user has to ask for to get an entry back."""
+
+    RUN = 1
+    ALIASES = 2  # `--written-for` a version that had the entry restores it too.
+    WRITTEN_FOR = 3
+
+
+class Entry(NamedTuple):
+    kind: Kind
+    name: str
+    since: Version  # The first release known to have it.
+    last: Version  # The last release known to have it.
+    gone: Version  # The first release known to lack it.
+    level: Level | None  # None if nothing restores it.
+    moved_to: str | None = None  # For a plain move, the public name of the same thing today.
+    advice: str = ""  # What to write today, as a clause: "use jax.tree.map".
+
+    def existed_in(self, version: Version) -> bool:
+        return self.since <= version < self.gone
+
+    def is_restored(self, *, aliases: bool = False, written_for: Version | None = None) -> bool:
+        """Whether `install` with these arguments brings it back."""
+        if self.level is None:
+            return False
+        if self.level is Level.RUN or (self.level is Level.ALIASES and aliases):
+            return True
+        return written_for is not None and self.existed_in(written_for)
+
+    @property
+    def written_for(self) -> Version:
+        """A version to suggest for `--written-for`, when nothing else is known of the program."""
+        return USUAL if self.existed_in(USUAL) else self.last
+
+    @property
+    def removal(self) -> str:
+        """Such as "jax.tree_map is gone from JAX 0.6.0 on"."""
+        subject = f"the option {self.name}" if self.kind is Kind.OPTION else self.name
+        return f"{subject} is gone from JAX {format_version(self.gone)} on"
