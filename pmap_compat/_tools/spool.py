@@ -16,6 +16,12 @@ from pathlib import Path
 from typing import Any
 
 Key = tuple[Any, ...]
+MEETING_PLACE = "PMAP_COMPAT_FOLDER"
+
+
+def meeting_place() -> str:
+    """The launcher's working folder, which the hosts of a cluster share more often than /tmp."""
+    return os.environ.get(MEETING_PLACE) or os.getcwd()
 
 
 class Spool:
@@ -23,6 +29,10 @@ class Spool:
         self.folder = Path(folder)
         # Failure is signalled by removing a file, which works even on a full disk.
         self._token = self.folder / "intact"
+        self._attendance = self.folder / "attended"
+        # A process that cannot see the folder leaves this instead.
+        self._notice = Path(meeting_place(), f".{self.folder.name}.unreachable")
+        self._gave_notice = False
 
     @classmethod
     @contextlib.contextmanager
@@ -32,11 +42,25 @@ class Spool:
         with tempfile.TemporaryDirectory(prefix="pmap-compat-", ignore_cleanup_errors=True) as path:
             spool = cls(os.path.abspath(path))
             spool._token.touch()
-            yield spool
+            try:
+                yield spool
+            finally:
+                with contextlib.suppress(OSError):
+                    spool._notice.unlink()
 
     @property
     def intact(self) -> bool:
-        return self._token.exists()
+        return self._token.exists() and not os.path.exists(self._notice)
+
+    @property
+    def attended(self) -> bool:
+        """Whether any process of the run has called `attend`."""
+        return self._attendance.exists()
+
+    def attend(self) -> None:
+        """Say that this process uses JAX, and find out early if it cannot reach the spool."""
+        with self.guard("reach the launcher"):
+            self._attendance.touch()
 
     @contextlib.contextmanager
     def guard(self, task: str) -> Iterator[None]:
@@ -44,10 +68,27 @@ class Spool:
         try:
             yield
         except Exception as error:
-            with contextlib.suppress(FileNotFoundError):
+            try:
                 self._token.unlink()
+            except OSError:
+                if not os.access(self.folder, os.W_OK):
+                    self._give_notice()
+            else:
                 cause = f"{type(error).__name__}: {error}"
                 print(f"pmap-compat: could not {task}: {cause}", file=sys.stderr)
+
+    def _give_notice(self) -> None:
+        if self._gave_notice:
+            return
+        self._gave_notice = True
+        message = (
+            f"pmap-compat: process {os.getpid()} cannot reach the launcher's folder {self.folder}, "
+            "so the report or baseline is incomplete. Start each host's process with pmap-compat, "
+            "or set TMPDIR to a folder that all hosts share."
+        )
+        print(message, file=sys.stderr)
+        with contextlib.suppress(OSError):
+            self._notice.write_text(f"{message}\nThis file can be deleted.\n", errors="replace")
 
     def new_file(self, suffix: str) -> Path:
         return self.folder / f"{os.getpid()}-{os.urandom(6).hex()}{suffix}"

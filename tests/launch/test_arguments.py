@@ -4,6 +4,7 @@ import pytest
 
 from pmap_compat._tools.cli import compare, main, record, run
 from pmap_compat._tools.launch.settings import cpu_environment
+from tests.launch.commands import write
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +65,8 @@ def test_all_calls_can_be_recorded():
         ("run --report=train.py train.py", "name of a program"),
         ("run --report=train train", "is the script"),
         ("run --report absent/out.json train.py", "does not exist"),
+        ("run --written-for latest train.py", 'such as "0.4.38"'),
+        ("record base --stock --written-for 0.4.38 train.py", "need the shim"),
         ("record train.py", "name BASELINE and then a script"),
         ("record base --stock --aliases train.py", "need the shim"),
         ("compare base --rtol nan train.py", "from 0 up"),
@@ -86,3 +89,32 @@ def test_the_device_count_replaces_an_earlier_one_and_keeps_other_flags():
         "JAX_NUM_CPU_DEVICES": "3",
         "JAX_PLATFORMS": "cpu",
     }
+
+
+def test_written_for_comes_from_the_option_or_else_the_nearest_settings(tmp_path):
+    pytest.importorskip("tomllib")
+    for folder, version in {".": "0.5.3", "old": "0.4.38"}.items():
+        write(
+            tmp_path / folder / "pyproject.toml", f'[tool.pmap-compat]\nwritten-for = "{version}"'
+        )
+    write(tmp_path / "old" / "train.py", "")
+    lines = {
+        "train.py": "0.5.3",
+        "-m train": "0.5.3",
+        "old/train.py": "0.4.38",
+        "--written-for 0.6.2 old/train.py": "0.6.2",
+        "--written-for none train.py": None,
+    }
+    assert {line: parse(run, line).written_for for line in lines} == lines
+    assert parse(record, "base train.py").written_for == "0.5.3"
+    assert parse(compare, "base --stock train.py").written_for is None
+
+
+@pytest.mark.parametrize(
+    "line", ['written-for = "new"', "written-for = 0.4", 'written_for = "0.5"']
+)
+def test_a_faulty_setting_is_refused_with_the_name_of_its_file(line, tmp_path, capsys):
+    write(tmp_path / "pyproject.toml", f"[tool.pmap-compat]\n{line}")
+    with pytest.raises(SystemExit):
+        parse(run, "train.py")
+    assert "pyproject.toml: " in capsys.readouterr().err

@@ -35,7 +35,7 @@ def test_unasked_the_plugin_changes_nothing(tmp_path):
     ("ini", "words"),
     [
         ("", "--pmap-compat --pmap-cpu-devices 3 --pmap-aliases --pmap-oversubscribe"),
-        ("pmap_aliases = true\npmap_oversubscribe = true\npmap_cpu_devices = 3", "-n1"),
+        ("pmap_written_for = 0.4.38\npmap_oversubscribe = true\npmap_cpu_devices = 3", "-n1"),
     ],
     ids=["options", "ini-xdist"],
 )

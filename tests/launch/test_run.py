@@ -163,5 +163,7 @@ def test_the_shim_and_its_options_reach_spawned_workers(tmp_path):
             worker.join()
         """,
     )
-    result = cli(tmp_path, "run", "--cpu-devices=3", "--aliases", "--oversubscribe", "main.py")
+    result = cli(
+        tmp_path, "run", "--cpu-devices=3", "--written-for=0.4.38", "--oversubscribe", "main.py"
+    )
     assert result.stdout == "(3,) float64 5.0\n", result.stderr

@@ -11,27 +11,37 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from pmap_compat._tools import report
 from pmap_compat._tools.baseline.model import BaselineError
+from pmap_compat._tools.cli._help import end_with_example
 from pmap_compat._tools.launch import options
 from pmap_compat._tools.launch.process import exit_like, inherited_environment
 from pmap_compat._tools.launch.settings import STARTUP_FOLDER, Settings, cpu_environment
+from pmap_compat._tools.project import UsageError
 
 _Command = Callable[[argparse.Namespace], int]
 
 
-def add_program_arguments(parser: argparse.ArgumentParser, *, baseline: bool) -> None:
+def add_program_arguments(
+    parser: argparse.ArgumentParser, *, baseline: bool, example: str = ""
+) -> None:
     """Add the shim's options, and leave the program's command line in `args.program`."""
     folder = "BASELINE " if baseline else ""
     parser.usage = f"%(prog)s [options] {folder}(script.py | -m module) [args...]"
     parser.epilog = "Everything after the script or the module goes to the program."
+    if example:
+        end_with_example(parser, example, parser.epilog)
     if baseline:
         parser.add_argument("baseline", metavar="BASELINE", help="the baseline's folder")
         parser.add_argument("--stock", action="store_true", help="run without the shim")
     else:
         parser.set_defaults(stock=False)
+    parser.add_argument(
+        "--written-for", type=options.jax_version, metavar="VERSION", help=options.WRITTEN_FOR
+    )
     parser.add_argument(
         "--cpu-devices", type=options.device_count, metavar="N", help="run on N CPU devices"
     )
@@ -55,14 +65,21 @@ def _parse(
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if not program or program == ["-m"]:
         parser.error(f"name {'BASELINE and then ' * positionals}a script, or a module after -m")
-    if args.stock and (args.aliases or args.oversubscribe):
-        parser.error("--aliases and --oversubscribe need the shim, which --stock leaves out")
+    if args.stock and (args.written_for or args.aliases or args.oversubscribe):
+        parser.error(
+            "--written-for, --aliases and --oversubscribe need the shim, which --stock leaves out"
+        )
     if os.pathsep in STARTUP_FOLDER:
         parser.error(f"pmap_compat lies in a path with {os.pathsep!r}; install it elsewhere")
     if problem := _missing_program(program):
         if program[0] != "-m" and ours[-1:] == [f"--report={report.TERMINAL}"]:
             problem += f". If it is the report's file, write --report={program[0]}"
         parser.error(problem)
+    if not args.stock:
+        try:
+            args.written_for = options.written_for(args.written_for, Path(program[0]), Path())
+        except UsageError as error:
+            parser.error(str(error))
     args.program = ["--", *program] if program[0] not in ("-m", "-") else program
     args.label = " ".join(program[: 2 if program[0] == "-m" else 1])
     args.refuse = parser.error
@@ -111,7 +128,9 @@ def _missing_program(program: Sequence[str]) -> str | None:
 def variables(args: argparse.Namespace, **settings: Any) -> dict[str, str]:
     """What to add to the program's environment."""
     base = inherited_environment()
-    launch = Settings(not args.stock, args.aliases, args.oversubscribe, **settings)
+    launch = Settings(
+        not args.stock, args.aliases, args.oversubscribe, written_for=args.written_for, **settings
+    )
     devices = cpu_environment(args.cpu_devices, base) if args.cpu_devices else {}
     return launch.environment(base) | devices
 

@@ -8,11 +8,11 @@ import sys
 from pathlib import Path
 
 from pmap_compat._tools.lint import output
-from pmap_compat._tools.lint.errors import UsageError
 from pmap_compat._tools.lint.rules import RULES, codes
 from pmap_compat._tools.lint.scan import Action, scan
 from pmap_compat._tools.lint.settings import SettingsFinder
 from pmap_compat._tools.lint.terminal import write_error
+from pmap_compat._tools.project import UsageError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

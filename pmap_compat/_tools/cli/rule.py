@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import argparse
 
-from pmap_compat._tools.lint.errors import UsageError
+from pmap_compat._tools.cli._help import end_with_example
 from pmap_compat._tools.lint.rules import RULES, lookup
 from pmap_compat._tools.lint.terminal import write_error
+from pmap_compat._tools.project import UsageError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("code", nargs="?", metavar="CODE", help="a code or name; none lists them")
+    end_with_example(parser, "rule PM007")
 
 
 def execute(args: argparse.Namespace) -> int:

@@ -12,7 +12,9 @@ from pmap_compat._tools.spool import Spool
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_program_arguments(parser, baseline=False)
+    add_program_arguments(
+        parser, baseline=False, example="run --written-for 0.4.38 train.py --steps 100"
+    )
     parser.add_argument(
         "--report",
         nargs="?",
@@ -21,7 +23,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "(for JSON), .txt, .log or .md, and any other name is given as --report=FILE",
     )
     parser.add_argument(
-        "--strict", action="store_true", help="raise an error wherever the report would have a row"
+        "--strict",
+        action="store_true",
+        help="raise an error wherever the report would have an entry",
     )
 
 

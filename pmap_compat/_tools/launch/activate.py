@@ -6,14 +6,19 @@ import atexit
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import pmap_compat
+from pmap_compat._import_hook import after_import
+from pmap_compat._tools.launch.hint import hint_at_exit
 from pmap_compat._tools.launch.settings import Settings
+from pmap_compat._tools.spool import Spool
 
 
 def activate_from_environment() -> None:
     settings, undo = Settings.inherited(), ExitStack()
+    if settings.install:
+        hint_at_exit()
     _install(settings)  # for good: daemon threads and finalizers need the shim too
     _watch(settings, undo)
-    atexit.register(undo.close)  # the first to register, so it runs after the program's handlers
+    atexit.register(undo.close)  # registered early, so it runs after the program's handlers
 
 
 def activate(settings: Settings, undo: ExitStack) -> None:
@@ -24,10 +29,16 @@ def activate(settings: Settings, undo: ExitStack) -> None:
 def _install(settings: Settings) -> AbstractContextManager[object]:
     if not settings.install:
         return nullcontext()
-    return pmap_compat.install(aliases=settings.aliases, oversubscribe=settings.oversubscribe)
+    return pmap_compat.install(
+        aliases=settings.aliases,
+        oversubscribe=settings.oversubscribe,
+        written_for=settings.written_for,
+    )
 
 
 def _watch(settings: Settings, undo: ExitStack) -> None:
+    for folder in filter(None, (settings.report_spool, settings.call_spool)):
+        undo.callback(after_import("jax", Spool(folder).attend))
     # Each part is imported only if asked for: this runs at the start of every child process.
     if settings.report_spool:
         from pmap_compat._tools.report import reporting

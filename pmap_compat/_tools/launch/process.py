@@ -7,12 +7,15 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from pmap_compat._tools.launch.witness import witness
+
 _RELAYED = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
-_FROM_KEYBOARD = ("SIGINT", "SIGQUIT")
 _STOPPING = ("SIGINT", "SIGTERM")
+_GRACE = 0.1  # seconds, for a sender that signals the processes of a job one by one
 
 
 class Outcome(NamedTuple):
@@ -38,25 +41,40 @@ def become(program: Sequence[str], variables: Mapping[str, str]) -> int:
 
 
 def supervise(program: Sequence[str], variables: Mapping[str, str]) -> Outcome:
-    """Run the program as a child, passing on the signals that are meant for it."""
+    """Run the program as a child, which gets each signal that is meant for it once."""
     child: subprocess.Popen[bytes] | None = None
     early: list[int] = []
+    undecided: set[int] = set()
     stopped_by = None
+
+    def has_reached(pid: int, number: int) -> bool:
+        if os.name != "posix":
+            return number == signal.SIGINT  # the console sends Ctrl-C to all its processes
+        time.sleep(_GRACE)
+        with contextlib.suppress(ProcessLookupError):
+            return went_to_job(number) and os.getpgid(pid) == os.getpgrp()
+        return True
 
     def relay(number: int, _: object) -> None:
         nonlocal stopped_by
-        name = signal.Signals(number).name
-        if name in _STOPPING:
+        if signal.Signals(number).name in _STOPPING:
             stopped_by = number
         if child is None:
             early.append(number)
-        elif not (name in _FROM_KEYBOARD and _has_keyboard()):  # or the child has it already
-            child.send_signal(number)
+        elif number not in undecided:  # `timeout` signals its child and then the group
+            undecided.add(number)
+            if not has_reached(child.pid, number):
+                child.send_signal(number)
+            undecided.remove(number)
 
+    numbers = [getattr(signal, name) for name in _RELAYED if hasattr(signal, name)]
+    # A signal that is ignored, as under nohup, stays so in the child.
+    numbers = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
     with contextlib.ExitStack() as undo:
-        for number in (getattr(signal, name) for name in _RELAYED if hasattr(signal, name)):
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup: the child inherits it
-                undo.callback(signal.signal, number, signal.signal(number, relay))
+        if os.name == "posix":
+            went_to_job = undo.enter_context(witness(numbers, program))
+        for number in numbers:
+            undo.callback(signal.signal, number, signal.signal(number, relay))
         child = subprocess.Popen(_command(program), env=_environment(variables), close_fds=False)
         for number in early:
             child.send_signal(number)
@@ -74,17 +92,6 @@ def exit_like(status: int) -> int:
         signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
     return 128 - status
-
-
-def _has_keyboard() -> bool:
-    """Whether the terminal sends Ctrl-C to this process group, and so to the child as well."""
-    if os.name != "posix":
-        return True
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
 
 
 def _command(program: Sequence[str]) -> list[str]:

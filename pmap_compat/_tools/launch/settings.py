@@ -10,6 +10,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from pmap_compat._tools.spool import MEETING_PLACE, meeting_place
+
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
 _VARIABLE = "PMAP_COMPAT_LAUNCH"
@@ -23,6 +25,7 @@ class Settings(NamedTuple):
     strict: bool = False
     report_spool: str | None = None
     call_spool: str | None = None
+    written_for: str | None = None
 
     @classmethod
     def inherited(cls) -> Settings:
@@ -34,6 +37,7 @@ class Settings(NamedTuple):
         """The variables that pass these settings on. An outer launcher goes on listening."""
         outer = self.inherited()
         merged = self._replace(
+            written_for=self.written_for or (outer.written_for if self.install else None),
             strict=self.strict or outer.strict,
             report_spool=self.report_spool or outer.report_spool,
             call_spool=self.call_spool or outer.call_spool,
@@ -42,6 +46,7 @@ class Settings(NamedTuple):
         return {
             _VARIABLE: json.dumps(merged._asdict()),
             "PMAP_COMPAT_PREFIX": sys.prefix,
+            MEETING_PLACE: meeting_place(),
             "PYTHONPATH": os.pathsep.join(
                 [STARTUP_FOLDER, *(entry for entry in path if not _is_startup_folder(entry))]
             ),
@@ -66,7 +71,8 @@ def exported(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def _is_startup_folder(entry: str) -> bool:
-    return entry.endswith(os.path.join("pmap_compat", "_launch", "startup"))
+    """Ours, or that of another copy of this package."""
+    return re.search(r"pmap_compat.(_tools.|_)launch.startup$", entry) is not None
 
 
 def cpu_environment(devices: int, base: Mapping[str, str]) -> dict[str, str]:

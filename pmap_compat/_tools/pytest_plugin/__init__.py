@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import weakref
+from collections.abc import Generator
 from typing import Any
 
 import pytest
@@ -18,11 +20,24 @@ _SWITCHES = {
 _started: weakref.WeakSet[pytest.Config] = weakref.WeakSet()  # pytest 6 has no stash
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+class _FirstConftests:
+    """pytest stops before any other hook if one of the first conftest files fails to import."""
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_load_initial_conftests(self, early_config: Any) -> Generator[None, Any, None]:
+        outcome = yield
+        if outcome.excinfo and (hints := early_config.pluginmanager.get_plugin("pmap-hints")):
+            hints.say_at_exit(outcome.excinfo[1])
+
+
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.register(_FirstConftests())
     add = parser.getgroup("pmap-compat").addoption
     for name, summary in _SWITCHES.items():
         add(f"--pmap-{name}", action="store_true", help=summary)
         parser.addini(f"pmap_{name}", summary, type="bool", default=False)
+    add("--pmap-written-for", type=options.jax_version, metavar="VERSION", help=options.WRITTEN_FOR)
+    parser.addini("pmap_written_for", options.WRITTEN_FOR)
     add("--pmap-stock", action="store_true", help="leave the shim out, whatever the ini file says")
     add("--pmap-cpu-devices", type=options.device_count, metavar="N", help="run on N CPU devices")
     parser.addini("pmap_cpu_devices", "run on this many CPU devices")
@@ -60,7 +75,9 @@ def _start(config: pytest.Config, given: Any, words: list[str]) -> None:
         switches.clear()
     switches |= {name for name in _SWITCHES if getattr(given, f"pmap_{name}")}
     values = given.pmap_cpu_devices, given.pmap_report, given.pmap_record, given.pmap_compare
-    if switches or any(v is not None for v in values) or config.getini("pmap_cpu_devices"):
+    is_configured = config.getini("pmap_cpu_devices") or config.getini("pmap_written_for")
+    is_asked = switches or given.pmap_written_for or any(v is not None for v in values)
+    if is_asked or is_configured or "PMAP_COMPAT_LAUNCH" in os.environ:
         from pmap_compat._tools.pytest_plugin.session import start
 
         start(config, given, switches, words)

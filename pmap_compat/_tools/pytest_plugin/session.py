@@ -6,7 +6,8 @@ import argparse
 import contextlib
 import os
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import pytest
 
@@ -14,12 +15,19 @@ from pmap_compat._tools.baseline.model import BaselineError
 from pmap_compat._tools.launch import options
 from pmap_compat._tools.launch.activate import activate
 from pmap_compat._tools.launch.settings import Settings, cpu_environment, exported
+from pmap_compat._tools.project import UsageError
+from pmap_compat._tools.pytest_plugin.hints import HintPlugin
 from pmap_compat._tools.pytest_plugin.report import ReportPlugin, report_destination
+
+_Value = TypeVar("_Value")
 
 
 def start(config: pytest.Config, given: Any, switches: set[str], words: list[str]) -> None:
     has_baseline = given.pmap_record is not None or given.pmap_compare is not None
-    needs_shim = bool(switches) or given.pmap_report is not None
+    version = given.pmap_written_for
+    if version is None and not given.pmap_stock:
+        version = _configured(config, "pmap_written_for", options.jax_version)
+    needs_shim = bool(switches or version) or given.pmap_report is not None
     if given.pmap_stock and needs_shim:
         raise pytest.UsageError("--pmap-stock leaves out the shim, which another option needs")
     if given.pmap_record is not None and given.pmap_compare is not None:
@@ -27,18 +35,28 @@ def start(config: pytest.Config, given: Any, switches: set[str], words: list[str
 
     undo = contextlib.ExitStack()
     config.add_cleanup(undo.close)
-    if devices := given.pmap_cpu_devices or _configured_devices(config):
+    devices = given.pmap_cpu_devices or _configured(
+        config, "pmap_cpu_devices", options.device_count
+    )
+    if devices:
         undo.enter_context(exported(cpu_environment(devices, os.environ)))
         if "jax" in sys.modules:  # an earlier plugin imported it, and it has read JAX_PLATFORMS
             sys.modules["jax"].config.update("jax_platforms", "cpu")
+    if needs_shim or (has_baseline and not given.pmap_stock) or Settings.inherited().install:
+        config.pluginmanager.register(HintPlugin(), "pmap-hints")
     if not needs_shim and not has_baseline:
         return
 
+    try:
+        version = None if given.pmap_stock else options.written_for(version, config.rootpath)
+    except UsageError as error:
+        raise pytest.UsageError(str(error)) from None
     settings = Settings(
         not given.pmap_stock,
         aliases="aliases" in switches,
         oversubscribe="oversubscribe" in switches,
         strict="strict" in switches,
+        written_for=version,
     )
     if given.pmap_report is not None:
         report = ReportPlugin(report_destination(config, given, words), settings, undo)
@@ -57,9 +75,9 @@ def start(config: pytest.Config, given: Any, switches: set[str], words: list[str
         undo.enter_context(tapped())
 
 
-def _configured_devices(config: pytest.Config) -> int | None:
-    word = config.getini("pmap_cpu_devices")
+def _configured(config: pytest.Config, name: str, parse: Callable[[str], _Value]) -> _Value | None:
+    word = config.getini(name)
     try:
-        return options.device_count(str(word)) if word else None
+        return parse(str(word)) if word else None
     except argparse.ArgumentTypeError as error:
-        raise pytest.UsageError(f"ini option pmap_cpu_devices: {error}") from None
+        raise pytest.UsageError(f"ini option {name}: {error}") from None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from pmap_compat._tools.lint.errors import UsageError
 from pmap_compat._tools.lint.findings import Rule
 from pmap_compat._tools.lint.rules import (
     device_put,
@@ -19,6 +18,7 @@ from pmap_compat._tools.lint.rules import (
     removed_option,
     stock_pmap,
 )
+from pmap_compat._tools.project import UsageError
 
 RULES: dict[str, Rule] = {
     module.RULE.code: module.RULE
