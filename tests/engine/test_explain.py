@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -91,3 +93,33 @@ def test_what_has_no_such_form_is_refused(f, x, kind, message):
 def test_more_rows_than_devices_are_refused():
     with pytest.raises(ValueError, match=r"more rows than devices.*vmap"):
         explain(pmap(identity, oversubscribe=True), ramp(16))
+
+
+def descend(x, rate=0.1):
+    return ((x - rate) ** 2).sum()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [jax.grad, jax.vmap, lambda f: functools.partial(f, rate=1.0), lambda f: jax.jit(jax.grad(f))],
+)
+def test_a_wrapped_function_is_called_whole(wrap):
+    fun, x = wrap(descend), ramp(2, 3)
+    pasted = execute(explain(pmap(fun), x), fun=fun, descend=descend)
+    assert_close(pasted["descend_sharded"](x), pmap(fun)(x))
+
+
+def test_methods_and_jit_of_pmap():
+    class Model:
+        @functools.partial(pmap, axis_name="i", static_broadcasted_argnums=0)
+        def step(self, x, *more):
+            return plus_total(x) + more[0]
+
+    model, x = Model(), ramp(2)
+    source = explain(model.step, x, x)
+    assert source == explain(Model.step, model, x, x)
+    pasted = execute(source, fun=Model.step.__wrapped__)
+    assert_close(pasted["step_sharded"](model, x, x), model.step(x, x))
+    assert explain(jax.jit(pmap(descend)), x) == explain(pmap(descend), x)
+    with pytest.raises(TypeError, match="must come from"):
+        explain(jax.grad(pmap(descend)), x)

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import jax
-
-from pmap_compat._arrays.layout import is_local
-from pmap_compat._tools.explain.outline import Outline, Placement, Value
+from pmap_compat._tools.explain.names import callee_note, devices_text, spec_text, tuple_text
+from pmap_compat._tools.explain.outline import Outline, Value
+from pmap_compat._tools.explain.survey import Placement
 
 _PER_LEAF = '''
 def per_leaf(tree, values):
@@ -22,58 +20,52 @@ def write(outline: Outline) -> str:
     functions = "\n\n\n".join("\n".join(part(outline)) for part in (_jitted, _wrapper))
     imports = ["import functools", ""] if _jit_options(outline) else []
     imports += ["import jax", "import jax.numpy as jnp", "import numpy as np"]
-    if _spans_processes(outline):
+    if outline.survey.spans_processes:
         imports.append("from jax.experimental import multihost_utils")
     imports.append("from jax.sharding import Mesh, NamedSharding, PartitionSpec as P")
-    parts = ["\n".join([*imports, "", *_mesh(outline)])]
+    parts = ["\n".join([*imports, "", *callee_note(outline.names), *_mesh(outline)])]
     if any(map(_is_mixed, outline.arguments + outline.results)):
         parts.append(_PER_LEAF.strip())
     return "\n\n\n".join([*parts, functions]) + "\n"
 
 
 def _mesh(outline: Outline) -> list[str]:
-    chosen, platform = list(outline.devices), outline.devices[0].platform
-    backend = "" if platform == jax.default_backend() else json.dumps(platform)
-    if chosen == jax.local_devices(backend=platform)[: len(chosen)]:
-        devices = f"jax.local_devices({backend and 'backend=' + backend})[:{len(chosen)}]"
-    else:
-        positions = [jax.devices(platform).index(device) for device in chosen]
-        devices = f"[jax.devices({backend})[i] for i in {positions}]"
-    shape = f".reshape{outline.sizes}" if len(outline.sizes) > 1 else ""
-    return [
-        f"mesh = Mesh(np.array({devices}){shape}, {_tuple(map(json.dumps, outline.axis_names))})"
-    ]
+    devices, sizes = devices_text(outline.survey.devices), outline.survey.sizes
+    shape = f".reshape{sizes}" if len(sizes) > 1 else ""
+    axes = tuple_text(map(json.dumps, outline.names.axes))
+    return [f"mesh = Mesh(np.array({devices}){shape}, {axes})"]
 
 
 def _jit_options(outline: Outline) -> list[str]:
     static = tuple(i for i, value in enumerate(outline.arguments) if value.is_static)
-    options = {"static_argnums": static, "donate_argnums": outline.donated}
+    options = {"static_argnums": static, "donate_argnums": outline.survey.donated}
     return [f"{name}={numbers}" for name, numbers in options.items() if numbers]
 
 
 def _jitted(outline: Outline) -> list[str]:
-    name, options = outline.function, _jit_options(outline)
+    name, callee, _, axes = outline.names
+    options = _jit_options(outline)
     dynamic = [value for value in outline.arguments if not value.is_static]
     call = ", ".join(f"{v.keyword}={v.name}" if v.keyword else v.name for v in outline.arguments)
     squeezed = [(value.name, _adjusted(value, "jnp.squeeze")) for value in dynamic]
     expanded = [_adjusted(value, "jnp.expand_dims") for value in outline.results]
-    in_specs = _tuple(_by_leaf(value, lambda p: _spec(p, outline)) for value in dynamic)
+    in_specs = tuple_text(_by_leaf(value, lambda p: spec_text(p, axes)) for value in dynamic)
     lines = [
         f"@functools.partial(jax.jit, {', '.join(options)})" if options else "@jax.jit",
         f"def {name}_jitted({_names(outline.arguments)}):",
         f"    def per_device({_names(dynamic)}):",
         "        # A shard keeps each mapped axis, with size 1, where pmap removed it.",
         *(f"        {target} = {value}" for target, value in squeezed if value != target),
-        f"        result = {name}({call})  # the function itself, without its pmap",
+        f"        result = {callee}({call})  # the function itself, without its pmap",
     ]
     elements = "".join(f"            {element},\n" for element in expanded)
     returned = f"(\n{elements}        )" if outline.is_tuple else expanded[0]
     if not any(map(_is_mixed, outline.results)):
-        specs = [_by_leaf(value, lambda p: _spec(p, outline)) for value in outline.results]
+        specs = [_by_leaf(value, lambda p: spec_text(p, axes)) for value in outline.results]
         lines += [f"        return {returned}", ""]
-        out_specs, finish = _tuple(specs) if outline.is_tuple else specs[0], "{}"
+        out_specs, finish = tuple_text(specs) if outline.is_tuple else specs[0], "{}"
     else:  # The result's containers exist only once the function has run.
-        leaves = [_spec(leaf, outline) for value in outline.results for leaf in value.leaves]
+        leaves = [spec_text(leaf, axes) for value in outline.results for leaf in value.leaves]
         lines += [
             "        structure[:] = [jax.tree.structure(result)]",
             f"        return jax.tree.leaves({returned})",
@@ -96,18 +88,18 @@ def _jitted(outline: Outline) -> list[str]:
 
 
 def _wrapper(outline: Outline) -> list[str]:
-    name, names = outline.function, _names(outline.arguments)
+    name, axes, names = outline.names.stem, outline.names.axes, _names(outline.arguments)
     lines = [f"def {name}_sharded({names}):"]
     dynamic = [value for value in outline.arguments if value.leaves]
-    if not _spans_processes(outline):
+    if not outline.survey.spans_processes:
         lines.append("    # jit does not move committed arrays. This is free for those in place.")
         for value in dynamic:
-            shardings = _by_leaf(value, lambda p: f"NamedSharding(mesh, {_spec(p, outline)})")
+            shardings = _by_leaf(value, lambda p: f"NamedSharding(mesh, {spec_text(p, axes)})")
             lines.append(f"    {value.name} = jax.device_put({value.name}, {shardings})")
         return [*lines, f"    return {name}_jitted({names})"]
 
     def convert(function: str, value: Value) -> str:
-        specs = _by_leaf(value, lambda p: _spec(p, outline))
+        specs = _by_leaf(value, lambda p: spec_text(p, axes))
         return f"multihost_utils.{function}({value.name}, mesh, {specs})"
 
     local = [convert("global_array_to_host_local_array", value) for value in outline.results]
@@ -116,12 +108,8 @@ def _wrapper(outline: Outline) -> list[str]:
         "    # Drop these conversions once the program keeps global arrays between steps.",
         *(f"    {v.name} = {convert('host_local_array_to_global_array', v)}" for v in dynamic),
         f"    result = {name}_jitted({names})",
-        f"    return {_tuple(local) if outline.is_tuple else local[0]}",
+        f"    return {tuple_text(local) if outline.is_tuple else local[0]}",
     ]
-
-
-def _spans_processes(outline: Outline) -> bool:
-    return not all(map(is_local, outline.devices))
 
 
 def _is_mixed(value: Value) -> bool:
@@ -149,16 +137,5 @@ def _adjusted(value: Value, function: str) -> str:
     return f"jax.tree.map(lambda leaf: {function}(leaf, {along}), {value.name})"
 
 
-def _spec(placement: Placement, outline: Outline) -> str:
-    names = {axis: name for axis, name in zip(placement, outline.axis_names) if axis is not None}
-    rank = max(names, default=-1) + 1
-    return f"P({', '.join(json.dumps(names[i]) if i in names else 'None' for i in range(rank))})"
-
-
 def _names(values: Sequence[Value]) -> str:
     return ", ".join(value.name for value in values)
-
-
-def _tuple(items: Any) -> str:
-    listed = list(items)
-    return f"({listed[0]},)" if len(listed) == 1 else f"({', '.join(listed)})"
