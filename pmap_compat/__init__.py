@@ -24,17 +24,21 @@ if TYPE_CHECKING:
     from pmap_compat._map import pmap
     from pmap_compat._map.function import PmapFunction
     from pmap_compat._patch import install, uninstall
+    from pmap_compat._roles.adapter import as_pmap
+    from pmap_compat._roles.conversions import from_pmap_layout, to_pmap_layout
     from pmap_compat._tools.explain import explain
 
 __all__ = [
     "LegacyBehaviorError",
     "PmapFunction",
     "UnsupportedJaxError",
+    "as_pmap",
     "axis_index_groups",
     "device_put_replicated",
     "device_put_sharded",
     "explain",
     "flatten_axes",
+    "from_pmap_layout",
     "install",
     "pmap",
     "replicate",
@@ -44,6 +48,7 @@ __all__ = [
     "testing",
     "to_global",
     "to_host_local",
+    "to_pmap_layout",
     "unflatten_axes",
     "uninstall",
     "unreplicate",
@@ -59,6 +64,8 @@ _EXPORTS = {
     "_arrays.rows": ("unreplicate",),
     "_errors": ("UnsupportedJaxError",),
     "_events": ("LegacyBehaviorError", "strict"),
+    "_roles.adapter": ("as_pmap",),
+    "_roles.conversions": ("from_pmap_layout", "to_pmap_layout"),
     "_tools.explain": ("explain",),
     "_map": ("pmap",),
     "_map.function": ("PmapFunction",),
