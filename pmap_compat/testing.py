@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from pmap_compat._tools.baseline.capture import capture, describe, pack, to_host, walk
+from pmap_compat._tools.baseline.capture import capture, describe, pack, walk
 from pmap_compat._tools.baseline.model import Node, Tolerance
+from pmap_compat._tools.baseline.reading import to_host
 from pmap_compat._tools.baseline.render import difference_lines
 from pmap_compat._tools.baseline.values import Difference, differences
 
@@ -86,10 +87,11 @@ def _tolerance(rtol: float, atol: float | None) -> Tolerance:
 
 def _snapshot(tree: Any) -> tuple[Node, ...]:
     nodes = capture(tree, "result")
-    for node, (_, leaf, is_leaf) in zip(nodes, walk(tree, "")):
-        if is_leaf and node.array is None and describe(leaf) is None:
+    arrays = {node.path for node in nodes if node.array is not None}
+    for path, leaf, is_leaf in walk(tree, "result"):
+        if is_leaf and path not in arrays and describe(leaf) is None:
             raise TypeError(
-                f"{node.path} is a {type(leaf).__name__}, whose contents cannot be compared; "
+                f"{path} is a {type(leaf).__name__}, whose contents cannot be compared; "
                 "register it as a pytree or leave it out"
             )
     return nodes

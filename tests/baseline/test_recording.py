@@ -1,6 +1,7 @@
 """What is recorded of a run, and how its calls are matched with another's."""
 
 import copy
+import dataclasses
 import functools
 import json
 import pickle
@@ -17,6 +18,7 @@ from pmap_compat._tools.baseline.model import BaselineError
 from pmap_compat._tools.baseline.render import comparison_json, comparison_text, omissions
 from tests.baseline.watching import record_then_compare, watch
 from tests.launch.commands import needs_new_jax
+from tests.support import ROOT
 
 ROWS = np.ones((1, 3), np.float32)
 
@@ -38,7 +40,7 @@ def divergences(comparison):
 
 
 def test_each_way_to_pmap_is_seen_once_and_restored():
-    before = jax.pmap, pmap_compat.pmap
+    before = jax.pmap, jax.jit, pmap_compat.pmap
 
     def program():
         jax.pmap(double)(ROWS)
@@ -47,7 +49,7 @@ def test_each_way_to_pmap_is_seen_once_and_restored():
         compiled(ROWS)
 
     assert calls(watch(program)) == [("double", 1), ("double", 2), ("negate", 1)]
-    assert (jax.pmap, pmap_compat.pmap) == before
+    assert (jax.pmap, jax.jit, pmap_compat.pmap) == before
 
 
 def test_a_program_may_install_the_shim_itself():
@@ -210,3 +212,59 @@ def test_calls_from_threads_are_matched_in_any_order(tmp_path):
         tmp_path, lambda: in_threads(forward), lambda: in_threads(range(100, 120))
     )
     assert [bool(entry.inputs) for entry in other_inputs.divergences] == [True] * 5
+
+
+def test_jit_of_pmap_is_recorded_as_the_pmap(tmp_path):
+    comparison = record_then_compare(
+        tmp_path, lambda: jax.jit(jax.pmap(negate))(ROWS), lambda: pmap_compat.pmap(negate)(ROWS)
+    )
+    assert comparison.agrees and omissions(comparison.baseline) == []
+
+
+def test_each_map_of_a_factory_has_a_quota_and_a_map_in_a_loop_has_one():
+    def program():
+        train, test = (pmap_compat.pmap(lambda x, k=k: x * k) for k in (1, 2))
+        for _ in range(9):
+            train(ROWS)
+            pmap_compat.pmap(negate)(ROWS)
+        test(ROWS)
+
+    stored = calls(watch(program))
+    assert [n for name, n in stored if name != "negate"] == [1, 2, 3, 4, 5, 10]
+    assert [n for name, n in stored if name == "negate"] == [1, 2, 3, 4, 5]
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["value"], meta_fields=["unit"])
+@dataclasses.dataclass
+class Length:
+    value: object
+    unit: object
+
+
+@jax.tree_util.register_pytree_node_class
+class Boxed:
+    def __init__(self, value, unit):
+        self.value, self.unit = value, unit
+
+    def tree_flatten(self):
+        return (self.value,), self.unit
+
+    @classmethod
+    def tree_unflatten(cls, unit, children):
+        return cls(*children, unit)
+
+
+@pytest.mark.parametrize("kind", [Length, Boxed])
+def test_a_changed_static_field_of_a_result_is_a_difference(kind, tmp_path):
+    def program(unit):
+        return lambda: jax.pmap(lambda x: kind(x, (unit, lambda: None)))(ROWS)
+
+    assert record_then_compare(tmp_path, program("m"), program("m")).agrees
+    text = comparison_text(record_then_compare(tmp_path, program("m"), program("km")))
+    assert "expected static ('m', ...), got static ('km', ...)" in text
+
+
+@needs_new_jax
+def test_a_function_that_release_0_1_pickled_while_recording_loads():
+    mapped = pickle.loads((ROOT / "tests/baseline/version_1/negation.pickle").read_bytes())
+    assert isinstance(mapped, pmap_compat.PmapFunction) and mapped(ROWS)[0, 0] == -1

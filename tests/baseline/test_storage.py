@@ -13,7 +13,7 @@ from pmap_compat._tools.baseline import container
 from pmap_compat._tools.baseline.comparison import compare, part_for
 from pmap_compat._tools.baseline.folder import PROGRAM, Folder
 from pmap_compat._tools.baseline.model import BaselineError, Tolerance
-from pmap_compat._tools.baseline.plan import Plan
+from pmap_compat._tools.baseline.task import Task
 from tests.baseline.version_1 import program
 from tests.baseline.watching import watch
 
@@ -36,7 +36,7 @@ def as_process(recording, process, count):
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="the sample has two rows")
 def test_the_version_1_sample_agrees_with_a_run_of_today(sample):
-    run = watch(program.main, Plan(sample.limits))
+    run = watch(program.main, Task(sample.limits))
     comparison = compare(sample, run, Tolerance(0, 0))
     assert comparison.agrees and comparison.compared == 3
     # Equal digests settle a comparison, so the block sums have to be checked apart.
@@ -64,7 +64,7 @@ def test_size_is_bounded_on_a_long_run_with_large_arrays(tmp_path):
         (lambda data: data[:-1], "truncated or altered"),
         (lambda data: data + b"\n", "truncated or altered"),
         (lambda data: data.replace(b'"step"', b'"stop"'), "truncated or altered"),
-        (lambda data: data.replace(b"baseline 1", b"baseline 2", 1), "version 2.*Upgrade"),
+        (lambda data: data.replace(b"baseline 1", b"baseline 3", 1), "version 3.*Upgrade"),
         (lambda data: data.replace(b"\n", b"\r\n"), "line ends were converted"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (lambda data: b"\xef\xbb\xbf" + data, "does not begin as a baseline"),

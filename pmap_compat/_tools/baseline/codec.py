@@ -40,11 +40,13 @@ class Encoder:
                 for (process, function), total in sorted(recording.totals.items())
             ],
             "traced": recording.traced,
+            "static_fields": recording.has_static_fields,
             "calls": [self.call(call) for call in recording.calls],
         }
 
     def call(self, call: Call) -> dict[str, Any]:
-        return vars(call) | {
+        stored = {name: x for name, x in vars(call).items() if name not in ("moved", "overall")}
+        return stored | {
             "inputs": [self._node(node) for node in call.inputs],
             "outputs": [self._node(node) for node in call.outputs],
         }
@@ -66,7 +68,7 @@ class Encoder:
         return [self._offsets[key], len(data)]
 
 
-def decode_recording(fields: Any, data: memoryview) -> Recording:
+def decode_recording(fields: Any, data: memoryview, version: int) -> Recording:
     """Raises ValueError unless `fields` is a complete and consistent recording."""
     limits = _get(fields, "limits", dict)
     functions = _items(fields, "functions", dict)
@@ -83,6 +85,7 @@ def decode_recording(fields: Any, data: memoryview) -> Recording:
         },
         calls=[decode_call(call, data) for call in _items(fields, "calls", dict)],
         traced=_items(fields, "traced", str),
+        has_static_fields=version > 1 and _get(fields, "static_fields", bool),
     )
     _require(recording.calls, "it holds no call")
     _require(len(recording.totals) == len(functions), "a function is listed twice")

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from pmap_compat._tools.baseline.alignment import align
 from pmap_compat._tools.baseline.model import Call, Recording, Tolerance, Total
 from pmap_compat._tools.baseline.values import Difference, agree, differences
 
 _NO_CALLS = Total(0, ordered=True)
+_LADDER = [float(f"{digit}e{power}") for power in range(-12, 0) for digit in (1, 2, 5)]
 
 _Pair = tuple[Call | None, Call | None]
 
@@ -24,6 +27,7 @@ class Divergence:
     detail: str = ""
     inputs: list[Difference] = field(default_factory=list)
     outputs: list[Difference] = field(default_factory=list)
+    drift: list[Difference] = field(default_factory=list)  # of inputs that agree, but not exactly
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Comparison:
     compared: int  # pairs of calls that both returned
     divergences: list[Divergence]  # the earliest first
     problems: list[str]  # reasons to fail that belong to no call
+    passing: float | None = None  # as both tolerances, the least round value that would agree
+    written_for: str | None = None  # as the run was given it
 
     @property
     def agrees(self) -> bool:
@@ -53,10 +59,30 @@ def part_for(parts: Sequence[Recording], run: Recording) -> Recording:
         totals={key: total for part in ours for key, total in part.totals.items()},
         calls=[call for part in ours for call in part.calls],
         traced=sorted({name for part in ours for name in part.traced}),
+        has_static_fields=all(part.has_static_fields for part in ours),
     )
 
 
-def compare(baseline: Recording, run: Recording, tolerance: Tolerance) -> Comparison:
+def compare(
+    baseline: Recording,
+    run: Recording,
+    tolerance: Tolerance,
+    ignore: Sequence[str] = (),
+    written_for: str | None = None,
+) -> Comparison:
+    baseline, run = align(baseline, run, ignore)
+    found = replace(_compare(baseline, run, tolerance), written_for=written_for)
+    leaves = [leaf for entry in found.divergences for leaf in entry.inputs + entry.outputs]
+    if found.problems or not leaves or any(leaf.kind != "values" for leaf in leaves):
+        return found
+    ladder = [value for value in _LADDER if value >= max(tolerance.rtol, tolerance.absolute(1))]
+    step = bisect.bisect_left(
+        ladder, True, key=lambda value: _compare(baseline, run, Tolerance(value, value)).agrees
+    )
+    return replace(found, passing=ladder[step] if step < len(ladder) else None)
+
+
+def _compare(baseline: Recording, run: Recording, tolerance: Tolerance) -> Comparison:
     recorded, made = _by_function(baseline), _by_function(run)
     # Both runs store the same calls until they diverge, so their positions can be compared. A new
     # call goes before the recorded one that it displaced.
@@ -72,7 +98,7 @@ def compare(baseline: Recording, run: Recording, tolerance: Tolerance) -> Compar
             pairs = list(_pair_by_inputs(recorded[key], made[key], tolerance, before.calls))
         for old, new in pairs:
             if old and new:
-                compared += old.error is None and new.error is None
+                compared += bool(old.outputs and new.outputs)
                 if divergence := _compare_calls(old, new, tolerance):
                     found.append((position[id(old)], divergence))
         # One entry stands for all the calls of a function that have no partner.
@@ -143,4 +169,5 @@ def _compare_calls(old: Call, new: Call, tolerance: Tolerance) -> Divergence | N
     outputs = list(differences(old.outputs, new.outputs, tolerance))
     if not inputs and not outputs:
         return None
-    return Divergence("different", *old.key, old.number, new, "", inputs, outputs)
+    drift = [] if inputs else list(differences(old.inputs, new.inputs, Tolerance(0, 0)))
+    return Divergence("different", *old.key, old.number, new, "", inputs, outputs, drift)

@@ -14,10 +14,11 @@ from pmap_compat._tools.baseline.codec import Encoder, decode_recording
 from pmap_compat._tools.baseline.model import BaselineError, Recording
 from pmap_compat._tools.files import map_file, replacing
 
-VERSION = 1
+VERSION = 2
 
 # The zero byte tells git that the file is binary, so that it leaves line ends alone.
-_HEADER = b"pmap-compat baseline %d\n\0" % VERSION
+_HEADERS = {b"pmap-compat baseline %d\n\0" % n: n for n in range(1, VERSION + 1)}
+_HEADER = max(_HEADERS, key=_HEADERS.__getitem__)
 _ANY_HEADER = re.compile(rb"pmap-compat baseline (\d{1,9})(\r?\n)")
 _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 32
 _LARGEST_INDEX = 256 * 2**20
@@ -61,7 +62,7 @@ def read(path: Path) -> Recording:
 def _check_header(path: Path, start: bytes) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise BaselineError(f"{path} is a Git LFS pointer. Fetch its content with `git lfs pull`.")
-    if _HEADER.startswith(start):
+    if any(header.startswith(start) for header in _HEADERS):
         raise BaselineError(f"{path} is damaged: it is truncated. {_REMEDY}")
     match = _ANY_HEADER.match(start)
     if match and int(match[1]) > VERSION:
@@ -74,7 +75,7 @@ def _check_header(path: Path, start: bytes) -> None:
             f"{path} is damaged: its line ends were converted. Put `*.baseline binary` in "
             f".gitattributes. {_REMEDY}"
         )
-    if not start.startswith(_HEADER):
+    if not start.startswith(tuple(_HEADERS)):
         raise BaselineError(f"{path} does not begin as a baseline does. {_REMEDY}")
 
 
@@ -86,4 +87,5 @@ def _parse(content: memoryview) -> Recording:
     length = int.from_bytes(checked[-_LENGTH_BYTES:], "little")
     if not 0 < length <= min(len(body), _LARGEST_INDEX):
         raise ValueError("the length of its index is impossible")
-    return decode_recording(json.loads(str(body[-length:], "utf-8")), body[:-length])
+    version = _HEADERS[bytes(content[: len(_HEADER)])]
+    return decode_recording(json.loads(str(body[-length:], "utf-8")), body[:-length], version)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import threading
 from pathlib import Path
@@ -22,15 +23,20 @@ class Journal:
         self._encoder = Encoder(lambda data: _append(self._data, data))
         self._lock = threading.Lock()
 
-    def count(self, key: tuple[int, str], ordered: bool) -> None:
-        self._tally.add((*key, ordered))
+    def count(self, key: tuple[int, str], ordered: bool, moved: bool) -> None:
+        self._tally.add(("moved" if moved else "mapped", *key, ordered))
 
     def count_traced(self, function: str) -> None:
-        self._tally.add((None, function, None))
+        self._tally.add(("traced", function))
+
+    def note(self, text: str) -> None:
+        self._tally.add(("note", text))
 
     def store(self, call: Call, began: int, environment: dict[str, Any]) -> None:
         with self._lock:
-            line = json.dumps([began, environment, self._encoder.call(call)])
+            line = json.dumps(
+                [began, environment, self._encoder.call(call), call.moved, call.overall]
+            )
             _append(self._lines, f"{line}\n".encode())
 
 
@@ -50,25 +56,27 @@ def merge_journals(spool: Spool, limits: Limits, label: str) -> Recording:
     for file in spool.folder.glob("*.calls"):
         lines = read_lines(file)  # before the data, to which a lingering worker may still add
         data = map_file(file.with_suffix(".data"))
-        entries += [(began, setup, decode_call(call, data)) for began, setup, call in lines]
+        for began, setup, fields, moved, overall in lines:
+            call = dataclasses.replace(decode_call(fields, data), moved=moved, overall=overall)
+            entries.append((began, setup, call))
     entries.sort(key=lambda entry: entry[0])
     recording.calls = [call for _, _, call in entries]
     if entries:
         recording.environment = entries[0][1]
         recording.process_count = max(setup["process count"] for _, setup, _ in entries)
 
-    for (process, function, ordered), (count, _) in spool.totals().items():
-        if process is None:
-            recording.traced.append(function)
+    for (kind, *fields), (count, _) in sorted(spool.totals().items()):
+        if kind in ("traced", "note"):
+            (recording.traced if kind == "traced" else recording.notes).extend(fields)
         else:
-            before = recording.totals.get((process, function), Total(0, True))
-            total = Total(before.calls + count, before.ordered and ordered)
-            recording.totals[process, function] = total
-    recording.traced.sort()
+            process, function, ordered = fields
+            totals = recording.moved_totals if kind == "moved" else recording.totals
+            totals[process, function] = Total(count, ordered) + totals.get((process, function))
     # A script may start the same cluster twice, and then each run numbers its calls from 1.
     seen = set()
     for call in recording.calls:
-        if (call.key, call.number) in seen:
-            recording.totals[call.key] = Total(recording.totals[call.key].calls, ordered=False)
-        seen.add((call.key, call.number))
+        if (call.key, call.overall) in seen:
+            totals = recording.moved_totals if call.moved else recording.totals
+            totals[call.key] = Total(totals[call.key].calls, ordered=False)
+        seen.add((call.key, call.overall))
     return recording

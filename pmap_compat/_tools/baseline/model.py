@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+STATIC_FIELD = "static "  # begins the kind of a node that is a static field of its parent
+
 
 class BaselineError(Exception):
     """A baseline cannot be read or written; the message names the cause and the way out."""
@@ -63,10 +65,17 @@ class Call:
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     error: str | None = None  # the type of the exception, for a call that raised
+    # These two are known of a run that is being compared, and are never stored in a baseline.
+    moved: bool = False  # made through jit or shard_map, and numbered among such calls
+    overall: int = 0  # its number among the calls of both kinds
 
     @property
     def key(self) -> tuple[int, str]:
         return self.process, self.function
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {node.path: node.array.shape for node in self.inputs + self.outputs if node.array}
 
 
 @dataclass(frozen=True)
@@ -75,6 +84,10 @@ class Total:
 
     calls: int
     ordered: bool  # false if threads or worker processes made some, in no repeatable order
+
+    def __add__(self, other: Total | None) -> Total:
+        other = other or Total(0, ordered=True)
+        return Total(self.calls + other.calls, self.ordered and other.ordered)
 
 
 @dataclass
@@ -86,6 +99,10 @@ class Recording:
     totals: dict[tuple[int, str], Total] = field(default_factory=dict)  # by `Call.key`
     calls: list[Call] = field(default_factory=list)  # in the order in which they began
     traced: list[str] = field(default_factory=list)  # functions called under a transformation
+    has_static_fields: bool = True  # false in format version 1
+    # As above, for a run that is being compared.
+    moved_totals: dict[tuple[int, str], Total] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def has_results(self) -> bool:
@@ -93,4 +110,4 @@ class Recording:
 
     @property
     def processes(self) -> list[int]:
-        return sorted({process for process, _ in self.totals})
+        return sorted({process for process, _ in self.totals | self.moved_totals})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import Any, NamedTuple
 
 from pmap_compat._observers import Map
@@ -37,3 +38,9 @@ def map_of(f: Any) -> Map | None:
     while f.__class__.__name__ == "PjitFunction":
         f = getattr(f, "__wrapped__", None)
     return getattr(f, "_map", None) if type(f).__name__ == "PmapFunction" else None
+
+
+def stem(name: str) -> str:
+    """A name without its scope, or an ending that `explain` and `migrate` add to it."""
+    short = re.sub(r"_(jit|jitted|sharded)$", "", name.rpartition(".")[2])
+    return "fun" if short == "<lambda>" else short

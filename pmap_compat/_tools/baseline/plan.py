@@ -1,68 +1,60 @@
-"""What the processes of a run are to record, and the observer that starts them on it."""
+"""How a launcher tells the processes of a run what to do with their pmap calls."""
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
+import pkgutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any
 
-from pmap_compat._tools.baseline.model import Limits, Tolerance
-from pmap_compat._tools.baseline.tap import Observer, Origin, observing, tapped
+from pmap_compat._observers import Map, Observer, observing
+from pmap_compat._tools.baseline.tap import following, tapped
 from pmap_compat._tools.spool import Spool
 
 
-@dataclass(frozen=True)
-class Plan:
-    limits: Limits
-    tolerance: Tolerance = field(default_factory=Tolerance)
-    baseline: tuple[str, str] | None = None  # folder and stem, when comparing
-    launcher: int | None = None  # the parent of the program's first process
-    directory: str = field(default_factory=os.getcwd)  # file names are stored relative to it
+def save(
+    spool: Spool, observer: str, settings: dict[str, Any], functions: Iterable[str] = ()
+) -> None:
+    """`observer` is a `module:callable` that takes the spool and `settings`.
 
-    def save(self, spool: Spool) -> None:
-        (spool.folder / "plan.json").write_text(json.dumps(dataclasses.asdict(self)))
-
-    @classmethod
-    def load(cls, spool: Spool) -> Plan:
-        fields = json.loads((spool.folder / "plan.json").read_text())
-        fields["limits"] = Limits(**fields["limits"])
-        fields["tolerance"] = Tolerance(**fields["tolerance"])
-        return cls(**fields)
+    `functions` names those to be followed once they have left pmap.
+    """
+    plan = {"observer": observer, "settings": settings, "functions": sorted(functions)}
+    (spool.folder / "plan.json").write_text(json.dumps(plan))
 
 
-class LazyRecorder:
-    """Makes a recorder at the first call in each process: it imports NumPy and JAX."""
+def _load(spool: Spool) -> dict[str, Any]:
+    return json.loads((spool.folder / "plan.json").read_text())
 
-    def __init__(self, spool: Spool, *, first_process: bool = False) -> None:
+
+class LazyObserver:
+    """Makes the plan's observer at the first call in each process: it imports NumPy and JAX."""
+
+    def __init__(self, spool: Spool) -> None:
         self._spool = spool
-        self._first_pid = os.getpid() if first_process else None
-        self._recorders: dict[int, Observer] = {}
+        self._observers: dict[int, Observer] = {}
         self._lock = threading.Lock()
 
-    def observe(self, origin: Origin, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def __call__(self, map: Map, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         pid = os.getpid()
-        if pid not in self._recorders:
-            with self._lock, self._spool.guard("start recording"):
-                self._start(pid)
-        if pid not in self._recorders:
-            return function(*args, **kwargs)
-        return self._recorders[pid].observe(origin, function, args, kwargs)
-
-    def _start(self, pid: int) -> None:
-        from pmap_compat._tools.baseline.recorder import Recorder
-
-        if pid not in self._recorders and self._spool.intact:
-            plan = Plan.load(self._spool)
-            is_first = pid == self._first_pid or os.getppid() == plan.launcher
-            self._recorders[pid] = Recorder(self._spool, plan, first_process=is_first)
+        if pid not in self._observers:
+            with self._lock, self._spool.guard("start watching"):
+                if pid not in self._observers and self._spool.intact:
+                    plan = _load(self._spool)
+                    start = pkgutil.resolve_name(plan["observer"])
+                    self._observers[pid] = start(self._spool, plan["settings"])
+        if pid not in self._observers:
+            return proceed(*args, **kwargs)
+        return self._observers[pid](map, proceed, args, kwargs)
 
 
 def watch(folder: str, undo: ExitStack) -> None:
     """Carry out the plan in the spool at `folder` on this process's calls."""
+    spool = Spool(folder)
+    with spool.guard("read the launcher's plan"):
+        undo.enter_context(following(_load(spool)["functions"]))
     undo.enter_context(tapped())
-    undo.enter_context(observing(LazyRecorder(Spool(folder))))
+    undo.enter_context(observing(LazyObserver(spool)))

@@ -12,15 +12,18 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.core
 import numpy as np
 
+from pmap_compat._observers import Map, caller
 from pmap_compat._tools.baseline.capture import capture
 from pmap_compat._tools.baseline.journal import Journal
 from pmap_compat._tools.baseline.model import Call, Node
-from pmap_compat._tools.baseline.plan import Plan
+from pmap_compat._tools.baseline.naming import identify
+from pmap_compat._tools.baseline.replay import replayed
 from pmap_compat._tools.baseline.selection import Selection
-from pmap_compat._tools.baseline.tap import Origin, caller
+from pmap_compat._tools.baseline.tap import has_moved
+from pmap_compat._tools.baseline.task import Task
+from pmap_compat._tools.baseline.top_level import TopLevel
 from pmap_compat._tools.files import short_path
 from pmap_compat._tools.spool import Spool
 
@@ -34,69 +37,81 @@ _NUMERIC_OPTIONS = (
 )
 
 
-class _Nesting(threading.local):
-    inside_call = False
-
-
 class _Pending(NamedTuple):
     call: Call
     began: int
-    unreadable: Exception | None  # why the inputs could not be read
+    arguments: tuple[Any, Any]  # to make the call with
+    partner: Call | None  # the recorded call whose layout its values are to take
+    unreadable: Exception | None = None  # why the inputs could not be read
 
 
 class Recorder:
-    def __init__(self, spool: Spool, plan: Plan, *, first_process: bool) -> None:
+    def __init__(self, spool: Spool, settings: dict[str, Any]) -> None:
         self._spool = spool
-        self._plan = plan
-        self._first_process = first_process
-        self._selection = Selection(plan)
+        self._task = Task.load(settings)
+        self._selection = Selection(self._task)
         self._journal = Journal(spool)
-        self._nesting = _Nesting()
-        with jax.core.eval_context():
-            self._untraced = _trace_state()
+        self._top_level = TopLevel()
 
-    def observe(self, origin: Origin, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._nesting.inside_call:
-            return function(*args, **kwargs)
-        task, pending = f"record a call of {origin.function}", None
+    def __call__(self, map: Map, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._top_level.inside_call:
+            return proceed(*args, **kwargs)
+        task, name, pending = f"record a call of {identify(map.fun).name}", None, None
         with self._spool.guard(task):
-            pending = self._begin(origin, args, kwargs)
+            name = self._selection.name_for(map, args, kwargs)
+            pending = None if name is None else self._begin(map, name, args, kwargs)
+        if name is None:
+            return proceed(*args, **kwargs)
+        if pending is not None:
+            args, kwargs = pending.arguments
         result, failure = None, None
-        self._nesting.inside_call = True
         try:
-            result = function(*args, **kwargs)
+            with self._top_level.call():
+                result = proceed(*args, **kwargs)
             return result
         except BaseException as error:
             failure = type(error).__name__
             raise
         finally:
-            self._nesting.inside_call = False
             if pending is not None:
                 with self._spool.guard(task):
                     self._finish(pending, result, failure or _late_failure(result))
 
-    def _begin(self, origin: Origin, args: Any, kwargs: Any) -> _Pending | None:
+    def _begin(self, map: Map, name: str, args: Any, kwargs: Any) -> _Pending | None:
         """Count the call. If it is to be stored, read its inputs now: it may donate them."""
-        if _trace_state() != self._untraced:
-            self._journal.count_traced(origin.function)
+        if self._top_level.is_traced():
+            self._journal.count_traced(name)
             return None
-        key = jax.process_index(), origin.function
+        key, moved = (jax.process_index(), name), has_moved(map)
         ordered = threading.current_thread() is threading.main_thread() and (
-            self._first_process or jax.process_count() > 1
+            self._task.in_first_process or jax.process_count() > 1
         )
-        self._journal.count(key, ordered)
-        number, wanted = self._selection.admit(key, (origin, ordered))
+        self._journal.count(key, ordered, moved)
+        number, overall, wanted = self._selection.admit(key, map, ordered)
         if not wanted and not self._selection.awaits(key):
             return None
+        places = self._place(*identify(map.fun)[1:]), self._place(*caller())
+        call = Call(*key, number, *places, (), (), moved=moved, overall=overall)
         began = time.time_ns()
-        call = Call(*key, number, self._place(*origin.definition), self._place(*caller()), (), ())
+        partner = self._selection.partner(call, args, kwargs) if moved else None
         try:
-            inputs = self._capture(args, "args", True) + self._capture(kwargs, "kwargs", True)
+            if self._task.replay:
+                args, kwargs = self._replay(call, ordered, args, kwargs)
+            inputs = self._capture(args, "args", partner) + self._capture(kwargs, "kwargs", partner)
         except Exception as error:  # no fault of ours if the call fails too, as on a deleted array
-            return _Pending(call, began, error)
+            return _Pending(call, began, (args, kwargs), partner, error)
         if self._selection.claim(key, inputs) or wanted:
-            return _Pending(replace(call, inputs=inputs), began, None)
+            return _Pending(replace(call, inputs=inputs), began, (args, kwargs), partner)
         return None
+
+    def _replay(self, call: Call, ordered: bool, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        recorded = self._selection.same_call(call)
+        if not ordered:
+            self._journal.note(f"replay of {call.function}, whose calls come in no fixed order")
+        elif recorded is not None:
+            self._journal.note("the code between calls, since each was given its recorded inputs")
+            return replayed(args, kwargs, recorded, self._journal.note)
+        return args, kwargs
 
     def _finish(self, pending: _Pending, result: Any, failure: str | None) -> None:
         if failure is not None:
@@ -104,20 +119,20 @@ class Recorder:
         elif pending.unreadable is not None:
             raise pending.unreadable
         else:
-            call = replace(pending.call, outputs=self._capture(result, "out", False))
+            call = replace(pending.call, outputs=self._capture(result, "out", pending.partner))
         self._journal.store(call, pending.began, _environment())
 
-    def _capture(self, tree: Any, root: str, as_arguments: bool) -> tuple[Node, ...]:
-        limit = self._plan.limits.elements
-        return capture(tree, root, max_elements=limit, as_arguments=as_arguments)
+    def _capture(self, tree: Any, root: str, partner: Call | None) -> tuple[Node, ...]:
+        return capture(
+            tree,
+            root,
+            max_elements=self._task.limits.elements,
+            as_arguments=root != "out",
+            shapes=partner.shapes if partner else None,
+        )
 
     def _place(self, file: str, line: int) -> str:
-        return f"{short_path(file, self._plan.directory)}:{line}"
-
-
-def _trace_state() -> object:
-    home: Any = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state") else jax.core
-    return home.get_opaque_trace_state(None)
+        return f"{short_path(file, self._task.directory)}:{line}"
 
 
 def _late_failure(result: Any) -> str | None:

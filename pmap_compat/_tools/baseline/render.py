@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from pmap_compat._errors import count
+from pmap_compat._tools.baseline import advice
 from pmap_compat._tools.baseline.comparison import Comparison, Divergence
 from pmap_compat._tools.baseline.model import Recording
 from pmap_compat._tools.baseline.values import Difference
@@ -46,7 +48,10 @@ def comparison_json(comparison: Comparison) -> str:
             {"name": name, "recorded": old, "now": new, "effect": _CONSEQUENCES.get(name)}
             for name, old, new in _environment_changes(comparison)
         ],
-        "left_out": omissions(comparison.baseline),
+        "left_out": omissions(comparison.baseline) + comparison.run.notes,
+        "passing_tolerance": comparison.passing,
+        "written_for": advice.version_to_suggest(comparison),
+        "moved": _moved(comparison),
     }
     return json.dumps(report, indent=2)
 
@@ -72,10 +77,6 @@ def omissions(recording: Recording) -> list[str]:
     return notes
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
 def difference_lines(found: Sequence[Difference]) -> Iterator[str]:
     yield from map(str, found[:_MOST_LISTED])
     if len(found) > _MOST_LISTED:
@@ -87,7 +88,7 @@ def _comparison_lines(comparison: Comparison) -> Iterator[str]:
     if comparison.divergences:
         first, *later = comparison.divergences
         yield f"First divergence: {_heading(first, clustered)}"
-        yield from (f"  {line}" for line in _explanation(first))
+        yield from (f"  {line}" for line in _explanation(first, comparison))
         if later:
             yield f"Then {count(len(later), 'more divergence')}:"
             yield from (f"  {_heading(entry, clustered)}" for entry in later[:_MOST_LISTED])
@@ -96,7 +97,11 @@ def _comparison_lines(comparison: Comparison) -> Iterator[str]:
     for name, old, new in _environment_changes(comparison):
         effect = f" ({_CONSEQUENCES[name]})" if name in _CONSEQUENCES else ""
         yield f"Changed since the recording: {name}, {old or 'unset'} -> {new or 'unset'}{effect}"
-    yield from (f"Left out: {note}" for note in omissions(comparison.baseline))
+    yield from advice.remedies(comparison)
+    if moved := _moved(comparison):
+        yield f"Followed to jit or shard_map: {', '.join(moved)}"
+    for note in omissions(comparison.baseline) + comparison.run.notes:
+        yield f"Left out: {note}"
     verdict = "agrees with" if comparison.agrees else "DIFFERS from"
     yield f"The run {verdict} the baseline: {count(comparison.compared, 'call')} compared."
 
@@ -108,18 +113,24 @@ def _heading(entry: Divergence, clustered: bool) -> str:
     return f"{entry.function}{place}, call {entry.number}{process} {outcome}"
 
 
-def _explanation(entry: Divergence) -> Iterator[str]:
+def _moved(comparison: Comparison) -> list[str]:
+    return sorted({call.function for call in comparison.run.calls if call.moved})
+
+
+def _explanation(entry: Divergence, comparison: Comparison) -> Iterator[str]:
     if entry.call:
         yield f"called at {entry.call.site}"
     if entry.detail:
         yield entry.detail
+        if entry.kind == "missing":
+            yield advice.about_missing(entry, comparison)
         return
     yield from difference_lines(entry.outputs)
     if entry.inputs:
-        yield "The inputs already differed, so the cause lies before this pmap:"
+        yield "The inputs already differed, so the cause lies before this call:"
         yield from (f"  {line}" for line in difference_lines(entry.inputs))
     else:
-        yield "The inputs agreed, so the cause lies in this pmap or in what it closes over."
+        yield from advice.about_outputs(entry)
 
 
 def _environment_changes(comparison: Comparison) -> list[tuple[str, Any, Any]]:
@@ -137,6 +148,7 @@ def _divergence_fields(entry: Divergence) -> dict[str, Any]:
         "called_at": entry.call and entry.call.site,
         "detail": entry.detail,
         "inputs_differed": bool(entry.inputs),
+        "inputs_drifted": bool(entry.drift),
         "inputs": [_difference_fields(difference) for difference in entry.inputs],
         "outputs": [_difference_fields(difference) for difference in entry.outputs],
     }

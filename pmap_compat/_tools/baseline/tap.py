@@ -1,118 +1,108 @@
-"""Route the calls of every pmapped function through an observer.
+"""Feed the observer hook with the calls that do not pass through our own engine.
 
-The factories are wrapped, not the engines, so that this works alike on the legacy `jax.pmap`, on
-today's, and on ours.
+Those are the calls of JAX's own `pmap`, of `jit(pmap(f))`, and of recorded functions that have
+moved to `jit` or `shard_map`. Every other result of these factories is left as it is.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import MethodType
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
+from pmap_compat import _observers
 from pmap_compat._import_hook import after_import
+from pmap_compat._observers import Map
+from pmap_compat._tools.baseline.naming import identify, map_of, stem
 
-_MOST_WRAPPERS = 100
+_Factory = Callable[..., Any]
 
-
-class Origin(NamedTuple):
-    function: str
-    definition: tuple[str, int]  # file and line
-    pmap_site: tuple[str, int]  # file and line of the `pmap(...)`
+_followed: list[frozenset[str]] = []
 
 
-class Observer(Protocol):
-    def observe(
-        self, origin: Origin, function: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any: ...
-
-
-_observers: list[Observer | None] = [None]
+def has_moved(map: Map) -> bool:
+    """Whether this is no pmap but a `jit` or a `shard_map`, whose values lack the leading axis."""
+    return "moved" in map.options
 
 
 @contextlib.contextmanager
-def observing(observer: Observer | None) -> Iterator[None]:
-    """Give the calls of every thread to `observer`, or to nobody."""
-    _observers.append(observer)
+def following(functions: Iterable[str]) -> Iterator[None]:
+    """Observe the functions of these names that are given to `jit` or `shard_map` meanwhile."""
+    stems = frozenset(map(stem, functions))
+    _followed.append(stems)
     try:
         yield
     finally:
-        _observers.pop()
+        _followed.remove(stems)
 
 
 def tapped() -> contextlib.ExitStack:
-    """Wrap `jax.pmap` and `pmap_compat.pmap`, each once its module is imported, until closed."""
+    """Wrap JAX's factories, once jax is imported, until closed."""
     undo = contextlib.ExitStack()
 
-    def wrap(module: str) -> None:
-        namespace = vars(sys.modules[module])
-        if (original := namespace.get("pmap")) is not None:
-            namespace["pmap"] = wrapper = _wrap_factory(original)
-            undo.callback(_restore, namespace, wrapper, original)
+    def wrap() -> None:
+        namespace = vars(sys.modules["jax"])
+        for name, wrapping in (("pmap", _wrap_pmap), ("jit", _wrap), ("shard_map", _wrap)):
+            original = namespace.get(name)
+            if original is None or (name == "pmap" and not original.__module__.startswith("jax")):
+                continue  # our own pmap tells the hook itself
+            namespace[name] = wrapper = functools.wraps(original)(wrapping(original))
+            undo.callback(_restore, namespace, name, wrapper, original)
 
-    # Each of our modules hands the name to the next, and `api` also to a later `install()`.
-    for module in ("jax", "pmap_compat._map.api", "pmap_compat._map", "pmap_compat"):
-        undo.callback(after_import(module, functools.partial(wrap, module)))
+    undo.callback(after_import("jax", wrap))
     return undo
 
 
-def _restore(namespace: dict[str, Any], wrapper: Any, original: Any) -> None:
-    if namespace.get("pmap") is wrapper:
-        namespace["pmap"] = original
+def _restore(namespace: dict[str, Any], name: str, wrapper: Any, original: Any) -> None:
+    if namespace.get(name) is wrapper:
+        namespace[name] = original
 
 
-def _wrap_factory(factory: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(factory)
-    def pmap(fun: Any, *args: Any, **kwargs: Any) -> Any:
-        mapped = factory(fun, *args, **kwargs)
-        if isinstance(mapped, PmapFunction):  # one factory handed over to another
+def _wrap_pmap(factory: _Factory) -> _Factory:
+    def pmap(*args: Any, **kwargs: Any) -> Any:
+        mapped = factory(*args, **kwargs)
+        if isinstance(mapped, PmapFunction):  # the taps of two launchers
             return mapped
-        return PmapFunction(mapped, Origin(*_identify(fun), caller()))
+        options = dict(inspect.signature(factory).bind(*args, **kwargs).arguments)
+        fun = options.pop(next(iter(options)))
+        return PmapFunction(mapped, Map(fun, options, _observers.caller()))
 
     return pmap
 
 
-def caller() -> tuple[str, int]:
-    """The file and line of the nearest frame outside this package."""
-    frame = sys._getframe()
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("pmap_compat."):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
+def _wrap(factory: _Factory) -> _Factory:
+    def wrapper(*args: Any, **options: Any) -> Any:
+        made = factory(*args, **options)
+        fun = args[0] if args else options.get("fun")
+        if fun is None:  # a decorator, which has yet to get its function
+            return functools.partial(wrapper, **options)
+        if isinstance(made, _Proxy):
+            return made
+        map = map_of(fun) if factory.__name__ == "jit" else None
+        if map is None and any(stem(identify(fun).name) in stems for stems in _followed):
+            map = Map(fun, {"moved": factory.__name__}, _observers.caller())
+        return made if map is None else _Transformed(made, map)
 
-
-def _identify(fun: Any) -> tuple[str, tuple[str, int]]:
-    """The name and place of the function below any wrappers, which JAX names as it pleases."""
-    for _ in range(_MOST_WRAPPERS):
-        if isinstance(fun, functools.partial):
-            fun = fun.func
-        elif hasattr(fun, "__wrapped__"):
-            fun = fun.__wrapped__
-        else:
-            break
-    name = getattr(fun, "__qualname__", None) or getattr(fun, "__name__", None)
-    code = getattr(fun, "__code__", None) or getattr(type(fun).__call__, "__code__", None)
-    place = (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)
-    return name if isinstance(name, str) else type(fun).__qualname__, place
+    return wrapper
 
 
 class _Proxy:
-    def __init__(self, target: Any, origin: Origin) -> None:
+    def __init__(self, target: Any, map: Map) -> None:
         self._pmap_target = target
-        self._pmap_origin = origin
+        self._map = map
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (observer := _observers[-1]) is None:
-            return self._pmap_target(*args, **kwargs)
-        return observer.observe(self._pmap_origin, self._pmap_target, args, kwargs)
+        return _observers.notify(self._map, self._pmap_target, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(object.__getattribute__(self, "_pmap_target"), name)
         if name not in ("trace", "lower", "compile"):
             return attribute
-        return lambda *args, **kwargs: _Stage(attribute(*args, **kwargs), self._pmap_origin)
+        return lambda *args, **kwargs: _Stage(attribute(*args, **kwargs), self._map)
 
     def __repr__(self) -> str:
         return repr(self._pmap_target)
@@ -123,20 +113,35 @@ class _Stage(_Proxy):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # for isinstance(stage, jax.stages.Compiled)
-        return type(self._pmap_target)
+        return self._pmap_target.__class__
 
 
-class PmapFunction(_Proxy):  # Haiku and chex know a pmapped function by this name
-    def __init__(self, target: Any, origin: Origin) -> None:
-        super().__init__(target, origin)
+class _Function(_Proxy):
+    def __init__(self, target: Any, map: Map) -> None:
+        super().__init__(target, map)
         functools.update_wrapper(self, target, updated=())
         self.__wrapped__ = getattr(target, "__wrapped__", target)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def __reduce__(self) -> Any:
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Function:
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> Any:
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name  # a decorated function pickles by name
-        return PmapFunction, (self._pmap_target, self._pmap_origin)
+        return _restored, (type(self), self._pmap_target, self._map)
+
+
+def _restored(kind: type[_Function], target: Any, map: Map) -> _Function:
+    return kind(target, map)
+
+
+class PmapFunction(_Function):  # Haiku and chex know a pmapped function by this name
+    pass
+
+
+class _Transformed(_Function, _Stage):
+    """The result of `jit` or `shard_map`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from pmap_compat._tools.baseline.summary import BLOCK_COLUMNS, block_length, sam
 # Errors within tolerance, summed under random signs, pass this many times their norm with a
 # probability below 1e-10 (Hoeffding's inequality).
 _SUM_MARGIN = 7.0
+# The share of an array's largest value that another order of operations may well move.
+_ROUNDING = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2, "float64": 1e-10}
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Difference:
     kind: str  # "structure", "shape", "dtype" or "values"
     detail: str
     largest_error: float | None = None
+    may_be_rounding: bool = False
 
     def __str__(self) -> str:
         return f"{self.path}: {self.detail}"
@@ -64,11 +67,17 @@ def _compare_nodes(old: Node, new: Node, tolerance: Tolerance) -> Difference | N
     if (old.array.summary is None) != (new.array.summary is None):
         return Difference(old.path, "structure", "stored whole in only one of the two runs")
     with np.errstate(all="ignore"):
-        return _compare_values(old.path, old.array, new.array, tolerance)
+        found = _compare_values(old.path, old.array, new.array, tolerance)
+    if found and found.largest_error is not None and np.dtype(old.array.storage).kind in "fc":
+        summary = old.array.summary
+        peak = _peak(elements(old.array) if summary is None else _blocks(summary)[:, 0])
+        limit = _ROUNDING.get(old.kind, _ROUNDING["float32"]) * peak
+        return replace(found, may_be_rounding=found.largest_error <= limit)
+    return found
 
 
 def _compare_values(path: str, old: Array, new: Array, tolerance: Tolerance) -> Difference | None:
-    expected, actual = _elements(old), _elements(new)
+    expected, actual = elements(old), elements(new)
     if old.summary is None or new.summary is None:
         atol = tolerance.absolute(_peak(expected))
         return _compare_elements(path, old, expected, actual, tolerance.rtol, atol)
@@ -84,7 +93,7 @@ def _compare_values(path: str, old: Array, new: Array, tolerance: Tolerance) -> 
     return _compare_blocks(path, old, old.summary, new.summary, tolerance.rtol, atol)
 
 
-def _elements(array: Array) -> np.ndarray:
+def elements(array: Array) -> np.ndarray:
     return np.tile(np.frombuffer(array.data, array.storage), array.copies)
 
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import os
 
 from pmap_compat._tools import report
 from pmap_compat._tools.baseline.comparison import compare, part_for
 from pmap_compat._tools.baseline.folder import PROGRAM, Folder
 from pmap_compat._tools.baseline.journal import merge_journals
 from pmap_compat._tools.baseline.model import BaselineError, Recording, Tolerance
-from pmap_compat._tools.baseline.plan import Plan
 from pmap_compat._tools.baseline.render import comparison_json, comparison_text
+from pmap_compat._tools.baseline.task import Task
 from pmap_compat._tools.cli._program import (
     add_program_arguments,
     baseline_command,
@@ -25,7 +24,7 @@ from pmap_compat._tools.spool import Spool
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_program_arguments(parser, baseline=True)
+    add_program_arguments(parser, baseline=True, example="compare baseline train.py --steps 10")
     for name, settings in baseline_options.COMPARING.items():
         parser.add_argument(f"--{name}", **settings)
     parser.add_argument("--json", metavar="FILE", help="also write the report to FILE as JSON")
@@ -41,13 +40,14 @@ def execute(args: argparse.Namespace) -> int:
     parts = _load(folder)
     limits, tolerance = parts[0].limits, Tolerance(args.rtol, args.atol)
     with Spool.temporary() as spool:
-        Plan(limits, tolerance, (str(folder.path), PROGRAM), os.getpid()).save(spool)
+        source = str(folder.path), PROGRAM
+        Task(limits, tolerance, source, args.replay, launched=True).save(spool, parts)
         outcome = supervise(args.program, variables(args, call_spool=str(spool.folder)))
         if outcome.stopped_by:
             say(f"pmap-compat compare: {outcome.describe()}, so nothing was compared")
             return -outcome.stopped_by
         run = merge_journals(spool, limits, args.label)
-        comparison = compare(part_for(parts, run), run, tolerance)
+        comparison = compare(part_for(parts, run), run, tolerance, args.ignore, args.written_for)
     if failure := outcome.describe():
         comparison.problems.insert(0, failure)
     say(comparison_text(comparison))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import os
 
+from pmap_compat._errors import count
 from pmap_compat._tools.baseline.folder import PROGRAM, Folder
 from pmap_compat._tools.baseline.journal import merge_journals
 from pmap_compat._tools.baseline.model import Limits
-from pmap_compat._tools.baseline.plan import Plan
-from pmap_compat._tools.baseline.render import count, omissions
+from pmap_compat._tools.baseline.render import omissions
+from pmap_compat._tools.baseline.task import Task
 from pmap_compat._tools.cli._program import add_program_arguments, baseline_command, say, variables
 from pmap_compat._tools.launch import baseline_options
 from pmap_compat._tools.launch.process import supervise
@@ -17,7 +17,7 @@ from pmap_compat._tools.spool import Spool
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_program_arguments(parser, baseline=True)
+    add_program_arguments(parser, baseline=True, example="record baseline train.py --steps 10")
     for name, settings in baseline_options.RECORDING.items():
         parser.add_argument(f"--{name}", **settings)
 
@@ -28,7 +28,7 @@ def execute(args: argparse.Namespace) -> int:
     folder.check_writable()
     limits = Limits(args.max_calls, args.max_elements)
     with Spool.temporary() as spool:
-        Plan(limits, launcher=os.getpid()).save(spool)
+        Task(limits, launched=True).save(spool)
         outcome = supervise(args.program, variables(args, call_spool=str(spool.folder)))
         if failure := outcome.describe():
             say(f"pmap-compat record: {failure}, so no baseline was written")

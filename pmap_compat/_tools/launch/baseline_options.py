@@ -50,4 +50,14 @@ COMPARING: dict[str, dict[str, Any]] = {
         "metavar": "X",
         "help": "absolute tolerance (default: 1e-05, scaled down for arrays that stay below 1)",
     },
+    "replay": {
+        "action": "store_true",
+        "help": "give each call its recorded inputs, so that rounding cannot add up",
+    },
+    "ignore": {
+        "action": "append",
+        "default": [],
+        "metavar": "PATH",
+        "help": "leave out a value and all below it, such as \"out[1]['time']\"; may be repeated",
+    },
 }

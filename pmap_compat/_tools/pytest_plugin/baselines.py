@@ -12,11 +12,12 @@ from typing import Any
 
 import pytest
 
+from pmap_compat import _observers
 from pmap_compat._tools.baseline import tap
 from pmap_compat._tools.baseline.folder import PROGRAM, Folder
 from pmap_compat._tools.baseline.model import BaselineError, Limits, Tolerance
 from pmap_compat._tools.launch.settings import Settings, exported
-from pmap_compat._tools.pytest_plugin.trial import Trial
+from pmap_compat._tools.pytest_plugin.trial import Terms, Trial
 
 _TRIAL = pytest.StashKey[Trial]()
 
@@ -35,7 +36,8 @@ class BaselinePlugin:
                 f"there is no test baseline in {self._folder.path}. Make one with --pmap-record."
             )
         self._limits = Limits(given.pmap_max_calls, given.pmap_max_elements)
-        self._tolerance = Tolerance(given.pmap_rtol, given.pmap_atol)
+        tolerance, ignore = Tolerance(given.pmap_rtol, given.pmap_atol), tuple(given.pmap_ignore)
+        self._terms = Terms(tolerance, given.pmap_replay, ignore, settings.written_for)
         self._settings = settings
         self._idle_environment = settings.environment(os.environ)
         # Not the rootdir, which with no ini file moves with the arguments, DIR among them.
@@ -43,6 +45,12 @@ class BaselinePlugin:
         self._collected: set[str] = set()
         self._calls = self._tests = self._partial = 0
         self._summary: list[str] = []
+        self._watched: list[Trial | None] = [None]
+        undo = contextlib.ExitStack()
+        config.add_cleanup(undo.close)
+        undo.enter_context(_observers.observing(self._observe))
+        if self._comparing:  # Modules jit their functions on import, before any test is known.
+            undo.enter_context(tap.following(self._recorded_functions()))
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._collected.add(_stem(self._name(item)))
@@ -52,7 +60,7 @@ class BaselinePlugin:
         name = self._name(item)
         trial = item.stash[_TRIAL] = Trial(self._folder, _stem(name), name)
         if self._comparing:
-            trial.begin_comparing(self._tolerance, self._root, trial.stem in self._stems)
+            trial.begin_comparing(self._terms, self._root, trial.stem in self._stems)
         else:
             trial.begin_recording(self._limits, self._root)
         with self._watching(trial):
@@ -135,8 +143,21 @@ class BaselinePlugin:
         if trial is not None:
             settings = self._settings._replace(call_spool=str(trial.spool.folder))
             variables = settings.environment(os.environ)
-        with tap.observing(trial.recorder if trial else None), exported(variables):
-            yield
+        self._watched.append(trial)
+        try:
+            with exported(variables):
+                yield
+        finally:
+            self._watched.pop()
+
+    def _observe(self, map: _observers.Map, proceed: Any, args: Any, kwargs: Any) -> Any:
+        trial = self._watched[-1]
+        return trial.recorder(map, proceed, args, kwargs) if trial else proceed(*args, **kwargs)
+
+    def _recorded_functions(self) -> Iterator[str]:
+        for stem in self._stems:
+            with contextlib.suppress(BaselineError):  # its own test will say so
+                yield from (name for part in self._folder.load(stem) for _, name in part.totals)
 
     def _name(self, item: pytest.Item) -> str:
         inside_file = [node.name for node in item.listchain() if node.path == item.path][1:]

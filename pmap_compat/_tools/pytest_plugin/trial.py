@@ -10,9 +10,17 @@ from pmap_compat._tools.baseline.comparison import compare, part_for
 from pmap_compat._tools.baseline.folder import Folder
 from pmap_compat._tools.baseline.journal import merge_journals
 from pmap_compat._tools.baseline.model import BaselineError, Limits, Recording, Tolerance
-from pmap_compat._tools.baseline.plan import LazyRecorder, Plan
+from pmap_compat._tools.baseline.plan import LazyObserver
 from pmap_compat._tools.baseline.render import comparison_text, omissions
+from pmap_compat._tools.baseline.task import Task
 from pmap_compat._tools.spool import Spool
+
+
+class Terms(NamedTuple):
+    tolerance: Tolerance = Tolerance()
+    replay: bool = False
+    ignore: tuple[str, ...] = ()
+    written_for: str | None = None
 
 
 class Verdict(NamedTuple):
@@ -28,32 +36,34 @@ class Trial:
         self._name = name
         self._parts: list[Recording] | None = None  # None while recording
         self._unreadable: str | None = None
+        self._limits, self._terms = Limits(), Terms()
         self.stem = stem
         self.spool = self._undo.enter_context(Spool.temporary())
-        self.recorder = LazyRecorder(self.spool, first_process=True)
+        self.recorder = LazyObserver(self.spool)
         self.ended = False
 
     def begin_recording(self, limits: Limits, root: Path) -> None:
-        Plan(limits, directory=str(root)).save(self.spool)
+        self._limits = limits
+        Task(limits, directory=str(root)).save(self.spool)
 
-    def begin_comparing(self, tolerance: Tolerance, root: Path, has_baseline: bool) -> None:
-        self._parts = []
+    def begin_comparing(self, terms: Terms, root: Path, has_baseline: bool) -> None:
+        self._parts, self._terms = [], terms
         try:
             if has_baseline:
                 self._parts = self._folder.load(self.stem)
         except BaselineError as error:
             self._unreadable = str(error)
-        limits = self._parts[0].limits if self._parts else Limits()
+        self._limits = self._parts[0].limits if self._parts else Limits()
         source = (str(self._folder.path), self.stem) if self._parts else None
-        Plan(limits, tolerance, source, directory=str(root)).save(self.spool)
+        task = Task(self._limits, terms.tolerance, source, terms.replay, directory=str(root))
+        task.save(self.spool, self._parts)
 
     def conclude(self) -> Verdict:
         if self._unreadable:
             return Verdict(failure=self._unreadable)
-        plan = Plan.load(self.spool)
         try:
-            run = merge_journals(self.spool, plan.limits, self._name)
-            return self._save(run) if self._parts is None else self._judge(self._parts, run, plan)
+            run = merge_journals(self.spool, self._limits, self._name)
+            return self._save(run) if self._parts is None else self._judge(self._parts, run)
         except (BaselineError, OSError) as error:
             return Verdict(failure=str(error))
 
@@ -67,12 +77,13 @@ class Trial:
         self._folder.save(self.stem, run)
         return Verdict(len(run.calls), bool(omissions(run)))
 
-    def _judge(self, parts: list[Recording], run: Recording, plan: Plan) -> Verdict:
+    def _judge(self, parts: list[Recording], run: Recording) -> Verdict:
         if not parts:
             failure = (
                 "This test calls a pmap, but it has no baseline. Record it with --pmap-record."
             )
             return Verdict(0, bool(run.traced), failure if run.has_results else None)
-        comparison = compare(part_for(parts, run), run, plan.tolerance)
+        tolerance, _, ignore, written_for = self._terms
+        comparison = compare(part_for(parts, run), run, tolerance, ignore, written_for)
         failure_text = None if comparison.agrees else comparison_text(comparison)
         return Verdict(comparison.compared, bool(omissions(comparison.baseline)), failure_text)

@@ -1,0 +1,1 @@
+"""Holds the one module that pickles made under an earlier `pmap-compat record` name."""

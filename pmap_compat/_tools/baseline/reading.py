@@ -1,0 +1,91 @@
+"""Copy one leaf to the host, leaving it as it was."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from pmap_compat import _events
+
+
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def shape_of(leaf: Any) -> tuple[int, ...]:
+    """The shape of a leaf's numbers: a key has its words in a last axis."""
+    if is_key(leaf):
+        return jax.eval_shape(
+            jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+        ).shape
+    return tuple(getattr(leaf, "shape", ())) if hasattr(type(leaf), "dtype") else ()
+
+
+def to_host(leaf: Any, *, as_arguments: bool = False) -> tuple[str, np.ndarray] | None:
+    """A leaf's dtype and its values in a plain NumPy type, or None if it holds no numbers."""
+    if isinstance(leaf, jax.Array):
+        values = _read_whole(leaf)
+        if is_key(leaf):
+            return str(leaf.dtype), values
+    elif isinstance(leaf, (bool, int, float, complex)) or _is_array_like(leaf):
+        values = np.asarray(leaf)
+        if as_arguments and values.dtype.kind in "fc":
+            with np.errstate(over="ignore"):
+                values = values.astype(jax.dtypes.canonicalize_dtype(values.dtype), copy=False)
+        elif as_arguments and values.dtype.kind in "iu":
+            narrowed = values.astype(jax.dtypes.canonicalize_dtype(values.dtype), copy=False)
+            values = narrowed if np.array_equal(narrowed, values) else values
+    else:
+        return None
+    if values.dtype == jax.dtypes.float0:
+        return "float0", np.zeros(values.shape, bool)
+    storage = _storage_type(values.dtype)
+    return None if storage is None else (values.dtype.name, values.astype(storage, copy=False))
+
+
+def read_pieces(array: jax.Array, *, distinct: bool = False) -> list[tuple[Any, np.ndarray]]:
+    """The index and the values of each local shard. A key has its words in a last axis."""
+    with _events.muted(), jax.transfer_guard("allow"):
+        array = jax.random.key_data(array) if is_key(array) else array
+        if not isinstance(array, jax.Array):  # a key may wrap a NumPy array
+            return [((), np.asarray(array))]
+        shards = array.addressable_shards
+        if distinct:
+            shards = list({str(shard.index): shard for shard in reversed(shards)}.values())[::-1]
+        return [(shard.index, _read(shard.data)) for shard in shards]
+
+
+def _is_array_like(leaf: Any) -> bool:
+    # JAX has NumPy look-alikes of its own for literals; a class such as np.float32 is not one.
+    return hasattr(type(leaf), "__array__") and isinstance(getattr(leaf, "dtype", None), np.dtype)
+
+
+def _storage_type(dtype: np.dtype) -> np.dtype | None:
+    if issubclass(dtype.type, (np.bool_, np.number)) and dtype.kind in "biufc":
+        return dtype.newbyteorder("<") if dtype.char not in "gG" else None
+    if jax.dtypes.issubdtype(dtype, np.floating):  # bfloat16 and the 8-bit floats
+        return np.dtype("<f4")
+    if dtype.kind != "m" and jax.dtypes.issubdtype(dtype, np.integer):  # int4 and the like
+        return np.dtype("i1")
+    return None
+
+
+def _read_whole(array: jax.Array) -> np.ndarray:
+    """The whole array or, if other processes hold parts of it, the local shards stacked."""
+    pieces = read_pieces(array, distinct=True)
+    if not array.is_fully_addressable:
+        return np.array([data for _, data in pieces])
+    whole = np.empty(shape_of(array), pieces[0][1].dtype)
+    for index, data in pieces:
+        whole[index] = data
+    return whole
+
+
+def _read(shard: Any) -> np.ndarray:
+    # NumPy's view is cached on the array that it came from. On the program's own array it would
+    # pin host memory and could stop a later call from donating the buffer.
+    if shard.dtype == jax.dtypes.float0:
+        return np.zeros(shard.shape, shard.dtype)
+    return np.asarray(jax.device_put(shard, may_alias=False))
