@@ -27,9 +27,11 @@ if TYPE_CHECKING:
     from pmap_compat._roles.adapter import as_pmap
     from pmap_compat._roles.conversions import from_pmap_layout, to_pmap_layout
     from pmap_compat._tools.explain import explain
+    from pmap_compat._tools.migrate import MigrationPlan, plan_migration
 
 __all__ = [
     "LegacyBehaviorError",
+    "MigrationPlan",
     "PmapFunction",
     "UnsupportedJaxError",
     "as_pmap",
@@ -40,6 +42,7 @@ __all__ = [
     "flatten_axes",
     "from_pmap_layout",
     "install",
+    "plan_migration",
     "pmap",
     "replicate",
     "shard",
@@ -67,6 +70,7 @@ _EXPORTS = {
     "_roles.adapter": ("as_pmap",),
     "_roles.conversions": ("from_pmap_layout", "to_pmap_layout"),
     "_tools.explain": ("explain",),
+    "_tools.migrate": ("MigrationPlan", "plan_migration"),
     "_map": ("pmap",),
     "_map.function": ("PmapFunction",),
     "_patch": ("install", "uninstall"),

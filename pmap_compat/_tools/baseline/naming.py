@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from types import MethodType
 from typing import Any, NamedTuple
 
 from pmap_compat._observers import Map
@@ -44,3 +45,9 @@ def stem(name: str) -> str:
     """A name without its scope, or an ending that `explain` and `migrate` add to it."""
     short = re.sub(r"_(jit|jitted|sharded)$", "", name.rpartition(".")[2])
     return "fun" if short == "<lambda>" else short
+
+
+def is_alike(one: Map, other: Map) -> bool:
+    """Whether this is `pmap(f)(x)` again, as in a loop."""
+    same = one.fun is other.fun or (isinstance(one.fun, MethodType) and one.fun == other.fun)
+    return same and repr(one.options) == repr(other.options)

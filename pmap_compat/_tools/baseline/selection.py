@@ -6,7 +6,6 @@ import threading
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from types import MethodType
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from pmap_compat._observers import Map
 from pmap_compat._tools.baseline.capture import walk
 from pmap_compat._tools.baseline.folder import Folder
 from pmap_compat._tools.baseline.model import Call, Node
-from pmap_compat._tools.baseline.naming import identify, stem
+from pmap_compat._tools.baseline.naming import identify, is_alike, stem
 from pmap_compat._tools.baseline.reading import shape_of
 from pmap_compat._tools.baseline.relayout import fits
 from pmap_compat._tools.baseline.tap import has_moved
@@ -113,14 +112,8 @@ class Selection:
         if map not in self._quotas:
             line = identify(map.fun), map.site
             known = self._lines[line]
-            place = next((i for i, other in enumerate(known) if _alike(map, other)), len(known))
+            place = next((i for i, other in enumerate(known) if is_alike(map, other)), len(known))
             if place == len(known) < _MOST_MAPS_PER_LINE:
                 known.append(map)
             self._quotas[map] = line, place
         return self._quotas[map]
-
-
-def _alike(one: Map, other: Map) -> bool:
-    """Whether this is `pmap(f)(x)` again, as in a loop."""
-    same = one.fun is other.fun or (isinstance(one.fun, MethodType) and one.fun == other.fun)
-    return same and repr(one.options) == repr(other.options)

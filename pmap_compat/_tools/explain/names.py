@@ -38,9 +38,12 @@ def choose(survey: Survey, reserved: Collection[str]) -> Names:
     return Names(stem, callee, arguments, _axis_names(survey))
 
 
-def callee_note(names: Names) -> list[str]:
-    note = "# Set `fun` to the whole callable that pmap was given, with any partial or grad."
-    return [note] if names.callee == "fun" else []
+def callee_note(names: Names, survey: Survey) -> list[str]:
+    if names.callee == "fun":
+        return ["# Set `fun` to the whole callable that pmap was given, with any partial or grad."]
+    if map_of(getattr(survey.body.fun, "__globals__", {}).get(names.callee)):
+        return [f"# Take the pmap off `{names.callee}`: this calls the function itself."]
+    return []
 
 
 def devices_text(devices: Sequence[Any]) -> str:

@@ -23,7 +23,9 @@ def write(outline: Outline) -> str:
     if outline.survey.spans_processes:
         imports.append("from jax.experimental import multihost_utils")
     imports.append("from jax.sharding import Mesh, NamedSharding, PartitionSpec as P")
-    parts = ["\n".join([*imports, "", *callee_note(outline.names), *_mesh(outline)])]
+    parts = [
+        "\n".join([*imports, "", *callee_note(outline.names, outline.survey), *_mesh(outline)])
+    ]
     if any(map(_is_mixed, outline.arguments + outline.results)):
         parts.append(_PER_LEAF.strip())
     return "\n\n\n".join([*parts, functions]) + "\n"

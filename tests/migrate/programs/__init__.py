@@ -1,0 +1,1 @@
+"""Programs written for the legacy pmap, which `journeys.py` takes off it."""

@@ -1,0 +1,280 @@
+"""`plan_migration`: the roles, the target and the source for the kinds of code that exist."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import pmap_compat
+from pmap_compat import plan_migration, pmap, replicate
+from pmap_compat._tools.baseline import plan as launch_plan
+from pmap_compat._tools.cli.migrate import collect
+from pmap_compat._tools.spool import Spool
+from tests.support import assert_close, devices, needs_our_engine, ramp
+
+pytestmark = needs_our_engine
+
+X = np.sin(ramp(8, 2, 3))
+W = np.broadcast_to(ramp(3) / 4, (8, 3))
+
+
+def loss(w, x):
+    return ((x @ w - 1) ** 2).mean()
+
+
+def step(w, x):
+    value, grads = jax.value_and_grad(loss)(w, x)  # kept
+    grads = lax.pmean(grads, "batch")  # goes
+    return w - 0.1 * grads, lax.pmean(value + 0, axis_name="batch")
+
+
+def pasted(plan, **names):
+    assert plan.verified, str(plan)
+    assert "pmap_compat" not in plan.source and "pmap(" not in plan.source
+    assert len(plan.source.splitlines()) <= 25, plan.source
+    exec(plan.source, names)
+    return names
+
+
+def assert_adapter_equals(plan, f, *args, names=None, **kwargs):
+    namespace = pasted(plan, pmap_compat=pmap_compat, fun=f.__wrapped__, **(names or {}))
+    assert_close(eval(plan.adapter, namespace)(*args, **kwargs), f(*args, **kwargs))
+
+
+def test_plain_data_parallelism_becomes_jit_without_its_collectives():
+    w = replicate(W[0])
+    plan = plan_migration(pmap(step, "batch", donate_argnums=0), w, X)
+    assert not w.is_deleted()
+    assert (plan.target, plan.warnings) == ("jit", [])
+    assert plan.roles == {"w": "replicated", "x": "batch", "result": "replicated"}
+    assert [line.count("pmean") for line in plan.collectives] == [1, 1]
+    assert "pmean" not in plan.source and "# kept" in plan.source and "goes" not in plan.source
+    names = pasted(plan, loss=loss)
+    w = jax.device_put(W[0], names["replicated"])
+    got = names["step"](w, X.reshape(16, 3))
+    assert_close(got, pmap_compat.unreplicate(pmap(step, "batch")(W, X)))
+    assert w.is_deleted()
+
+
+def test_the_source_fits_any_number_of_devices(monkeypatch):
+    source = plan_migration(pmap(step, "batch"), W, X)
+    wanted, two = pmap(step, "batch")(W, X)[0][0], devices(0, 1)
+    monkeypatch.setattr(jax, "devices", lambda: two)
+    got, _ = pasted(source, loss=loss)["step"](W[0], X.reshape(16, 3))
+    assert_close(got, wanted)
+    assert len(got.devices()) == 2
+
+
+class Model:
+    @functools.partial(pmap, axis_name="batch", static_broadcasted_argnums=(0, 3))
+    def update(self, w, x, rate, *, bias):
+        return w - rate * lax.pmean(jax.grad(loss)(w, x), "batch") + bias, x @ w
+
+
+def test_a_method_with_static_and_keyword_arguments():
+    model = Model()
+    plan = plan_migration(model.update, W, X, 0.5, bias=W)
+    assert plan.target == "jit" and "static_argnums=(0, 3)" in plan.source
+    assert list(plan.roles.values()) == [
+        *("static", "replicated", "batch", "static", "replicated"),
+        *("replicated", "batch"),
+    ]
+    assert_adapter_equals(plan, Model.update, model, W, X, 0.5, bias=W)
+
+
+def scaled(w, x, scale=1.0):
+    return lax.pmean(scale * loss(w, x), "batch")
+
+
+def test_partial_grad_and_an_outer_jit_are_kept():
+    f = pmap(functools.partial(scaled, scale=3.0), "batch", in_axes=(None, 0))
+    plan = plan_migration(jax.jit(f), W[0], X)
+    assert plan.target == "jit"
+    assert_adapter_equals(plan, f, W[0], X, names={"scaled": scaled})
+    f = pmap(jax.grad(scaled), "batch")
+    plan = plan_migration(f, W, X)
+    assert (plan.target, plan.roles["result"]) == ("shard_map", "rows")
+    assert_adapter_equals(plan, f, W, X)
+
+
+def noisy(w, x, key):
+    return lax.pmean(loss(w, x + jax.random.normal(key, x.shape)), "batch")
+
+
+def centred(w, x):
+    return lax.pmean(loss(w, x - x.mean(0)), "batch")
+
+
+def passing(w, x):
+    return lax.ppermute(x, "batch", [(i, i + 1) for i in range(7)])
+
+
+def fixed(w, x):
+    return lax.pmean(loss(w, x.reshape(2, 3)), "batch")
+
+
+def slow_learner(w, x):
+    return w - 5e-6 * lax.pmean(jax.grad(loss)(w, x - x.max(0)), "batch")
+
+
+@pytest.mark.parametrize(
+    ("fun", "more", "reason"),
+    [
+        (noisy, [jax.random.split(jax.random.key(0), 8)], "its own random key (key)"),
+        (noisy, [jax.random.split(jax.random.PRNGKey(0), 8)], "its own random key (key)"),
+        (centred, [], "depends on the local batch"),
+        (slow_learner, [], "depends on the local batch"),
+        (passing, [], "ppermute at tests/migrate/test_plans.py"),
+        (fixed, [], "cannot take the whole batch"),
+    ],
+)
+def test_shard_map_comes_with_its_reason(fun, more, reason):
+    f = pmap(fun, "batch")
+    plan = plan_migration(f, W, X, *more)
+    assert plan.target == "shard_map" and reason in plan.reasons[0]
+    assert [plan.roles["w"], plan.roles["x"]] == ["replicated", "batch"]
+    assert_adapter_equals(plan, f, W, X, *more, names={fun.__name__: fun})
+
+
+def test_equal_values_prove_nothing_and_a_lost_pmean_is_pointed_out():
+    def forgetful(w, x):
+        return w - 0 * jax.grad(loss)(w, x)
+
+    plan = plan_migration(pmap(forgetful, "batch", donate_argnums=0), W, X)
+    assert plan.roles == {"w": "rows", "x": "batch", "result": "rows"}
+    assert "w goes in replicated" in plan.warnings[0] and "missing pmean" in plan.warnings[0]
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["w", "mean"], meta_fields=[])
+@dataclasses.dataclass
+class Fields:
+    w: object
+    mean: object
+
+
+@jax.tree_util.register_pytree_node_class
+class Opaque(Fields):
+    def __init__(self, both):
+        self.w, self.mean = both
+
+    def tree_flatten(self):
+        return (self.w, self.mean), None
+
+    @classmethod
+    def tree_unflatten(cls, _, children):
+        return cls(children)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Fields,
+        collections.namedtuple("Pair", "w mean"),
+        lambda w, mean: {"a": w, "b": {"mean": mean}},
+        lambda w, mean: collections.OrderedDict(w=w, mean=mean),
+        lambda w, mean: [w, mean],
+        lambda w, mean: Opaque((w, mean)),
+    ],
+)
+def test_statistics_stay_rows_inside_replicated_state(make):
+    def train(state, x):
+        w, mean = jax.tree.leaves(state)
+        return make(step(w, x)[0], 0.9 * mean + 0.1 * x.mean(0)), x.sum()
+
+    f, state = pmap(train, "batch"), make(W, np.zeros((8, 3), np.float32))
+    plan = plan_migration(f, state, X)
+    if isinstance(state, Opaque):
+        assert plan.roles["state"] == "rows" and "cannot rebuild" in plan.warnings[-1]
+    else:
+        assert list(plan.roles.values())[:3] == ["replicated", "rows", "batch"]
+    assert_adapter_equals(plan, f, state, X, names={"train": train})
+
+
+def test_a_mask_of_ones_belongs_to_the_batch_and_statistics_do_not():
+    def evaluate(mean, x, mask):
+        return lax.psum(((x - mean).sum(1) * mask).sum(), "batch")
+
+    plan = plan_migration(pmap(evaluate, "batch"), np.cos(ramp(8, 3)), X, np.ones((8, 2), "f"))
+    assert list(plan.roles.values()) == ["rows", "batch", "batch", "replicated"] and plan.verified
+
+
+def test_a_nest():
+    def total(w, x):
+        return lax.psum(loss(w, x), "inner"), lax.pmean(loss(w, x), ("outer", "inner"))
+
+    f, args = pmap(pmap(total, "inner"), "outer"), (W.reshape(2, 4, 3), X.reshape(2, 4, 2, 3))
+    plan = plan_migration(f, *args)
+    assert list(plan.roles.values()) == ["replicated", "batch", "rows", "replicated"]
+    assert_adapter_equals(plan, f, *args, names={"total": total})
+    both = pmap(pmap(lambda w, x: total(w, x)[1], "inner"), "outer")
+    plan = plan_migration(both, *args)
+    assert (plan.target, plan.verified) == ("jit", True)
+
+
+def test_other_axes_and_fewer_devices():
+    def body(x, n):
+        return x * n, x.sum()
+
+    f = pmap(body, in_axes=(1, None), out_axes=(1, None), devices=devices(3, 1))
+    plan = plan_migration(f, ramp(3, 2).astype(jnp.bfloat16), 2.0)
+    assert plan.verified and plan.adapter is None and "only its first row" in plan.warnings[0]
+
+
+counter = itertools.count()
+
+
+@pytest.mark.parametrize(
+    ("f", "x", "problem"),
+    [
+        (pmap(lambda x: x + next(counter)), X, "on call 1, result differs by"),
+        (pmap(lambda x: x), X[:1], "one device"),
+        (pmap(lambda x: pmap(jnp.sin)(x) + 1), X[:2], "inside its body"),
+        (pmap(lambda x: x, oversubscribe=True), ramp(16), "more rows than devices"),
+    ],
+)
+def test_a_plan_that_fails_says_so(f, x, problem):
+    plan = plan_migration(f, x)
+    assert not plan.verified and problem in plan.problem
+    assert "NOT VERIFIED" in str(plan) and "Source:" not in str(plan)
+
+
+def plans_of(program, stop_after=None):
+    settings = {"calls": 3, "stop_after": stop_after, "directory": "."}
+    with Spool.temporary() as spool, contextlib.ExitStack() as undo:
+        launch_plan.save(spool, "pmap_compat._tools.migrate.watcher:Watcher", settings)
+        launch_plan.watch(spool.folder, undo)
+        program()
+        return collect(spool)
+
+
+def test_a_run_gives_each_map_a_plan_from_its_first_calls():
+    def make(reduce):
+        return pmap(lambda w, x: w - reduce(jax.grad(loss)(w, x)), "batch")
+
+    def program():
+        for f in (jax.jit(make(lambda g: lax.pmean(g, "batch"))), make(lambda g: g)):
+            w = W
+            for _ in range(5):
+                w = f(w, X)
+        jax.grad(lambda x: pmap(jnp.sin)(x).sum())(X)
+
+    right, forgetful, traced = plans_of(program)
+    assert (right.target, right.calls, right.verified) == ("jit", 3, True)
+    assert forgetful.roles["w"] == "rows" and "missing pmean" in forgetful.warnings[0]
+    assert not traced.verified and "only under jit, grad" in traced.problem
+
+
+def test_a_later_call_can_overturn_what_the_first_showed():
+    def program():
+        for x in (np.broadcast_to(X[:1], X.shape), X):
+            pmap(centred, "batch")(W, x)
+
+    (plan,) = plans_of(program)
+    assert (plan.target, plan.roles["x"], plan.calls) == ("shard_map", "batch", 2)
