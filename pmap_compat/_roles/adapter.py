@@ -79,7 +79,7 @@ class _Adapter:
         self._in_roles, self._keyword_roles, self._out_roles = in_roles, keyword_roles, out_roles
         self._roles: dict[Any, tuple[Role, ...]] = {}  # by the structure of the arguments
         self._layouts: dict[Hashable, Layout] = {}  # by the number of rows
-        self._programs: dict[Hashable, Callable[..., Any]] = {}
+        self._programs: dict[tuple[Any, ...], Callable[..., Any]] = {}
         self._is_checked = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -143,7 +143,8 @@ class _Adapter:
             return [x for x, role in pairs if role in MAPPED], rest
 
         # An inner jit donates nothing, so the outer one has to learn what it would have donated.
-        drop, donated = Layout.drop_axes, set()
+        drop = Layout.drop_axes
+        donated: set[int | None] = set()
 
         def find_donated(*arrays: Any) -> None:
             inputs = on_mapped(drop, layout, arrays, roles)

@@ -30,7 +30,7 @@ class Task:
     @classmethod
     def load(cls, settings: dict[str, Any]) -> Task:
         limits, tolerance = Limits(**settings["limits"]), Tolerance(**settings["tolerance"])
-        return cls(**settings | {"limits": limits, "tolerance": tolerance})
+        return dataclasses.replace(cls(**settings), limits=limits, tolerance=tolerance)
 
     @property
     def in_first_process(self) -> bool:

@@ -59,7 +59,7 @@ def changes(
         statements = [node for node in ast.walk(tree) if _is_simple(node)]
         if file == stack[0][0]:
             _tie(variables, statements, stack[0][1], arguments, results)
-        found = {}
+        found: dict[tuple[int, str], None] = {}
         for statement in statements:
             tied = _roles_of(statement, variables)
             for node in ast.walk(statement):
@@ -135,7 +135,8 @@ def _edit(node: ast.AST, variables: dict[str, set[str]], tied: set[str]) -> Edit
     if name in ("map", "tree_map") and node.args and isinstance(node.args[0], ast.Lambda):
         return _FIRST_ROW if _is_first(node.args[0].body) else None
     counts_devices = any(_DEVICE_COUNT.search(ast.unparse(arg)) for arg in node.args)
-    if name == "reshape" and (counts_devices or BATCH in tied):
+    has_free_size = any("-1" in ast.unparse(arg) for arg in node.args)
+    if name == "reshape" and (counts_devices or (BATCH in tied and has_free_size)):
         return (
             _MERGE
             if node.args and ast.unparse(node.args[0]).lstrip("(").startswith("-1")

@@ -100,6 +100,7 @@ def display(value: Value, parts: Sequence[str]) -> str:
 
 
 def _is_updatable(value: Value) -> bool:
+    copy: object
     try:
         if dataclasses.is_dataclass(value.tree) and not isinstance(value.tree, type):
             copy = dataclasses.replace(value.tree)

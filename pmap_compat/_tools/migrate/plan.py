@@ -81,7 +81,9 @@ class MigrationPlan:
         yield from _section(heading, self.source.expandtabs().split("\n")[:-1])
         if self.verified:
             yield from _section("Until its callers move:", [self.adapter] if self.adapter else [])
-            yield from _section("When its callers move:", self.call_sites)
+            sites = (site.rpartition("  -> ") for site in self.call_sites)
+            lines = [line for code, _, advice in sites for line in (code, f"    -> {advice}")]
+            yield from _section("When its callers move:", lines)
 
 
 def _paragraph(text: str) -> list[str]:

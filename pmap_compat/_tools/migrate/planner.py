@@ -156,7 +156,7 @@ class Planner:
             return [set(map(role, value.leaves)) for value in values]
 
         arguments, statics, _, result = self._signature
-        by_path = {}
+        by_path: dict[str, str] = {}
         for position, value in enumerate([*arguments, result]):
             parts = [(value, STATIC)] if position in statics else value.uniform_parts(role)
             by_path |= {part.path: name for part, name in parts}

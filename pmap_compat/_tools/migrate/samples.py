@@ -66,7 +66,7 @@ def _local_rows(value: Any, leaf: Leaf) -> np.ndarray:
         raise ValueError("a value is a global array already, or no array at all")
     mapped = [axis for axis in leaf.placement if axis is not None]
     rows = np.moveaxis(numbers[1], mapped, range(len(mapped)))
-    rows = np.expand_dims(rows, [i for i, axis in enumerate(leaf.placement) if axis is None])
+    rows = np.expand_dims(rows, tuple(i for i, axis in enumerate(leaf.placement) if axis is None))
     return _compact(rows, len(leaf.placement))
 
 

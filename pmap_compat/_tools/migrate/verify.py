@@ -53,7 +53,7 @@ class Verifier:
             every = gather(np.array([own is not None, own is None or own.ran]), self._survey)
             if every[:, 0].any():
                 text = own.text if own else "its results differ in another process"
-                self._failure = Failure(f"on call {self._checked}, {text}", every[:, 1].all())
+                self._failure = Failure(f"on call {self._checked}, {text}", bool(every[:, 1].all()))
         return self._failure
 
     def _try(self, sample: Sample) -> Failure | None:
