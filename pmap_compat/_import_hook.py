@@ -29,6 +29,28 @@ def after_import(name: str, callback: Callable[[], None]) -> Callable[[], None]:
     return finder.withdraw
 
 
+def import_first(name: str, *, before: str) -> Callable[[], None]:
+    """Import `name` when `before` is not found, since that adds it; return a way to cancel this."""
+    if name in sys.modules:
+        return lambda: None
+    finder = _LastResort(name, before)
+    sys.meta_path.append(finder)
+    return lambda: sys.meta_path.remove(finder)
+
+
+class _LastResort(importlib.abc.MetaPathFinder):
+    def __init__(self, provider: str, provided: str) -> None:
+        self._provider, self._provided = provider, provided
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname != self._provided:
+            return None
+        importlib.import_module(self._provider)
+        return getattr(sys.modules.get(fullname), "__spec__", None)
+
+
 class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self, name: str, callback: Callable[[], None]) -> None:
         self._name = name

@@ -15,7 +15,7 @@ class Kind(enum.Enum):
     MODULE = "module"  # jax.util
     ATTRIBUTE = "attribute"  # jax.Array.device_buffers
     OPTION = "option"  # jax_pmap_shmap_merge
-    KEYWORD = "keyword"  # jax.numpy.clip(a_min=)
+    KEYWORD = "keyword"  # jax.numpy.clip(a_min=), or jax.jit(*) for arguments by position
     BEHAVIOUR = "behaviour"  # jax.numpy.empty gives zeros
 
 
@@ -56,5 +56,18 @@ class Entry(NamedTuple):
     @property
     def removal(self) -> str:
         """Such as "jax.tree_map is gone from JAX 0.6.0 on"."""
+        when = f"from JAX {format_version(self.gone)} on"
+        if self.kind is Kind.BEHAVIOUR:
+            return f'"{self.name}" is no longer true {when}'
         subject = f"the option {self.name}" if self.kind is Kind.OPTION else self.name
-        return f"{subject} is gone from JAX {format_version(self.gone)} on"
+        return f"{subject.replace('(*)', ' with its later arguments by position')} is gone {when}"
+
+    @property
+    def explanation(self) -> str:
+        """When it went, and the way out, as the end of an error message."""
+        if self.level is None:
+            return f"{self.removal}, and nothing can restore it: {self.advice}."
+        if self.level is Level.RUN:
+            return f"{self.removal}. `pmap-compat run` restores it."
+        option = f"--written-for {format_version(self.written_for)}"
+        return f"{self.removal}: {self.advice}. `pmap-compat run {option}` restores it."

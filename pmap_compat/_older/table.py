@@ -1,13 +1,18 @@
-"""The table itself, and the questions that it answers."""
+"""The table itself, which joins each removal to its remedy, and the questions that it answers."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 
+from pmap_compat._older import restored
 from pmap_compat._older.entry import Entry, Kind, Level
-from pmap_compat._older.moved import MOVES
-from pmap_compat._older.versions import OLDEST, USUAL, Version
+from pmap_compat._older.history import removals
+from pmap_compat._older.keywords import restored_keywords
+from pmap_compat._older.lost import LOST, LOST_MODULES
+from pmap_compat._older.moved import MOVED_MODULES, MOVED_NAMES
+from pmap_compat._older.versions import USUAL, Version
 
 # Methods whose contract changed under the same name, so that no restored name can serve a caller.
 UNSERVED_USES = {
@@ -18,11 +23,38 @@ UNSERVED_USES = {
 @functools.cache
 def entries() -> Mapping[str, Entry]:
     """Every entry, by name."""
-    span = OLDEST, (0, 5, 3), (0, 6, 0)
-    found = [
-        Entry(Kind.NAME, old, *span, Level.ALIASES, new, f"use {new}") for old, new in MOVES.items()
-    ]
-    return {entry.name: entry for entry in found}
+    advice = {
+        **dict.fromkeys(restored.UNEXPORTED, "it has no public home any more"),
+        **dict.fromkeys(restored.FIXED_OPTIONS, "delete the setting"),
+        **restored.REBUILT,
+        **restored.BEHAVIOURS,
+        **restored_keywords(),
+    }
+    table = {entry.name: _with_remedy(entry, advice) for entry in removals()}
+    for entry in list(table.values()):
+        parent = table.get(entry.name.rpartition(".")[0])
+        if entry.level and parent and parent.kind is Kind.MODULE:
+            # A module comes back as soon as one of its names does.
+            level = min(entry.level, parent.level or entry.level)
+            table[parent.name] = parent._replace(level=level, advice="its names have moved")
+    return table
+
+
+def _with_remedy(entry: Entry, advice: Mapping[str, str]) -> Entry:
+    name = entry.name
+    if moved_to := MOVED_NAMES.get(name) or MOVED_MODULES.get(name):
+        entry = entry._replace(level=Level.ALIASES, moved_to=moved_to, advice=f"use {moved_to}")
+    elif name in advice:
+        entry = entry._replace(level=Level.WRITTEN_FOR, advice=advice[name])
+    else:
+        return entry._replace(advice=next((LOST[p] for p in LOST if fnmatchcase(name, p)), ""))
+    is_pmaps = name in restored.PMAPS_OWN or name.rpartition(".")[0] in restored.PMAPS_OWN
+    return entry._replace(level=Level.RUN) if is_pmaps else entry
+
+
+def covers_its_names(module: str) -> bool:
+    """Whether the table has one entry for this removed module, and none for its names."""
+    return module in MOVED_MODULES or module in LOST_MODULES
 
 
 def lookup(name: str) -> Entry | None:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import sys
 import threading
 import warnings
-from collections.abc import Callable
 
 from pmap_compat._errors import UnsupportedJaxError
-from pmap_compat._import_hook import after_import
-from pmap_compat._older import parse_version
+from pmap_compat._import_hook import after_import, import_first
+from pmap_compat._older import Version, format_version, parse_version
 from pmap_compat._patch.ledger import Ledger
 
 _lock = threading.RLock()
@@ -41,18 +40,43 @@ def install(
 ) -> Installation:
     """Make `jax.pmap`, its removed companions and its outputs behave as they did in JAX 0.7.
 
-    If jax is not imported yet, this takes effect right after it is. It touches no device, may be
-    called repeatedly, and does nothing on a JAX that still has the legacy engine.
+    Call it before the program imports its libraries or sets JAX's options. If jax is not imported
+    yet, it takes effect right after jax is. It touches no device and may be called repeatedly. On
+    a JAX that still has the legacy engine, only `written_for` has an effect.
 
     Args:
-      aliases: Also restore names that were only moved, such as `jax.tree_map`.
+      aliases: Also restore every name that was only moved, such as `jax.tree_map`.
       oversubscribe: Give every pmap made from now on `oversubscribe=True`.
+      written_for: The version of the JAX that the program last ran on, such as `"0.4.38"`. The
+        names, modules, keywords and defaults of that version come back too, as far as today's JAX
+        has an equivalent for them.
+
+    Returns:
+      A context manager that undoes what this call added. Its `uninstall()` does the same.
+
+    Raises:
+      TypeError: `written_for` is not a string.
+      ValueError: `written_for` is not a JAX version, or another version is in force already.
+
+    Example:
+      >>> import jax, pmap_compat
+      >>> with pmap_compat.install(written_for="0.4.38"):
+      ...     jax.tree_map(abs, {"w": -2})
+      {'w': 2}
     """
-    if written_for is not None:
-        aliases = aliases or parse_version(written_for) < (0, 6, 0)
-    wanted = {"pmap": True, "aliases": aliases, "oversubscribe": oversubscribe}
+    version = None if written_for is None else parse_version(written_for)
+    groups = [_Group("pmap")]
+    groups += [_Group("aliases")] * bool(aliases) + [_Group("oversubscribe")] * bool(oversubscribe)
+    groups += [] if version is None else [_Group("written_for", version)]
     with _lock:
-        added = [_Group(name) for name, on in wanted.items() if on and name not in _active]
+        current = _active["written_for"].arguments[0] if "written_for" in _active else None
+        if version and current and version != current:
+            raise ValueError(
+                f"install: `written_for` is {written_for!r}, but {format_version(current)} is in "
+                "force already, perhaps from `--written-for`. A process can have only one: give "
+                "the same version in both places, or call uninstall() first."
+            )
+        added = [group for group in groups if group.name not in _active]
         installation = Installation(added)
         try:
             for group in added:
@@ -65,7 +89,18 @@ def install(
 
 
 def uninstall() -> None:
-    """Undo every `install`. A name that someone else has patched since is left to them."""
+    """Undo every `install`. It does nothing if there was none.
+
+    A name that someone else has patched since is left to them, and so is an option that the
+    program has set since. What a module has imported by name in the meantime stays with it.
+
+    Example:
+      >>> import jax, pmap_compat
+      >>> _ = pmap_compat.install()
+      >>> pmap_compat.uninstall()
+      >>> jax.pmap is pmap_compat.pmap
+      False
+    """
     with _lock:
         Installation(list(_active.values())).uninstall()
 
@@ -76,28 +111,30 @@ def failures() -> dict[str, str]:
 
 
 class _Group:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, *arguments: Version) -> None:
+        self.name, self.arguments = name, arguments
         self.failures: dict[str, str] = {}
         self._ledgers: list[Ledger] = []
-        self._cancel: Callable[[], None] = lambda: None
+        self._waiting = Ledger()
 
     def schedule(self) -> None:
-        self._cancel = after_import("jax", self._apply)
+        # Pickles and libraries may ask for this module before anything has imported jax.
+        self._waiting.on_undo(import_first("jax", before="jaxlib.xla_extension"))
+        self._waiting.on_undo(after_import("jax", self._apply))
 
     def undo(self) -> None:
-        self._cancel()
+        self._waiting.undo()
         while self._ledgers:
             self._ledgers.pop().undo()
 
     def _apply(self) -> None:
         from pmap_compat import _jax
 
-        if _jax.LEGACY_ENGINE_IS_DEFAULT:
+        if _jax.LEGACY_ENGINE_IS_DEFAULT and self.name != "written_for":
             return
-        from pmap_compat._patch.table import PATCHES
+        from pmap_compat._patch import table
 
-        for patch in PATCHES[self.name]:
+        for patch in getattr(table, f"for_{self.name}")(*self.arguments):
             ledger = Ledger()
             self._ledgers.append(ledger)
             try:

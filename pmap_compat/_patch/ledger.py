@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -32,12 +34,31 @@ class Ledger:
         self.on_undo(restore)
 
     def wrap(self, hook: Any, wrapper: Callable[..., Any]) -> None:
-        """Replace a hook's function by `wrapper`, which takes the original first."""
+        """Replace a hook's function by `wrapper`, which takes the original first.
+
+        Arguments that `wrapper` has no parameter for, such as those that a newer JAX adds, go
+        past it to the original.
+        """
         original = hook.value
+        _, *parameters = inspect.signature(wrapper).parameters.values()
+        named = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        kinds = {p.kind for p in parameters}
+        most = sys.maxsize if inspect.Parameter.VAR_POSITIONAL in kinds else len(named)
+        takes_keywords = inspect.Parameter.VAR_KEYWORD in kinds
 
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
+            if len(args) <= most and (takes_keywords or not kwargs):
+                return wrapper(original, *args, **kwargs)
+            if len(args) < len(named):
+                call = inspect.signature(original).bind(*args, **kwargs)
+                args, kwargs = call.args, call.kwargs
+            known, unknown = (kwargs, {}) if takes_keywords else ({}, kwargs)
+
+            def with_the_rest(*passed: Any, **passed_by_name: Any) -> Any:
+                return original(*passed, *args[most:], **passed_by_name, **unknown)
+
+            return wrapper(with_the_rest, *args[:most], **known)
 
         self.set(hook.owner, hook.name, patched)
 

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from pmap_compat import _jax
+from pmap_compat._older import Entry, Level, Version, entries
 from pmap_compat._patch import indexing, jit_devices, mixing, names, shardings
 from pmap_compat._patch.ledger import Ledger
+from pmap_compat._patch.older import behaviours, calls, options
+from pmap_compat._patch.older import names as older_names
 
 
 class Patch(NamedTuple):
@@ -14,16 +19,44 @@ class Patch(NamedTuple):
     apply: Callable[[Ledger], None]
 
 
-PATCHES = {
-    "pmap": [
+def _of_older(restores: str, restore: Callable[..., None], wanted: list[Entry]) -> Patch:
+    return Patch(restores, functools.partial(restore, wanted))
+
+
+def _at(level: Level) -> list[Entry]:
+    return [entry for entry in entries().values() if entry.level is level]
+
+
+def for_pmap() -> list[Patch]:
+    return [
         Patch("jax.pmap and the device_put functions", names.restore_functions),
-        Patch("xla_pmap_p", names.restore_primitive),
-        Patch("the jax_pmap_shmap_merge option", names.restore_option),
+        _of_older("xla_pmap_p and PmapFunction", older_names.restore, _at(Level.RUN)),
+        _of_older("pmap's options", options.restore, _at(Level.RUN)),
         Patch("PmapSharding", shardings.restore),
         Patch("x[i] on outputs", indexing.restore),
         Patch("mixing outputs with other arrays", mixing.restore),
         Patch("pmap inside a jit that is bound to other devices", jit_devices.restore),
-    ],
-    "aliases": [Patch("renamed functions and classes", names.restore_aliases)],
-    "oversubscribe": [Patch("oversubscription by default", names.oversubscribe_by_default)],
-}
+    ]
+
+
+def for_aliases() -> list[Patch]:
+    return [_of_older("renamed functions and classes", older_names.restore, _at(Level.ALIASES))]
+
+
+def for_oversubscribe() -> list[Patch]:
+    return [Patch("oversubscription by default", names.oversubscribe_by_default)]
+
+
+def for_written_for(version: Version) -> list[Patch]:
+    gone = [entry for entry in entries().values() if entry.last < _jax.VERSION]
+    if not _jax.LEGACY_ENGINE_IS_DEFAULT:
+        gone = [entry for entry in gone if entry.level is not Level.RUN]
+    wanted = [entry for entry in gone if entry.level and entry.existed_in(version)]
+    missing = [entry for entry in gone if not entry.is_restored(written_for=version)]
+    return [
+        _of_older("removed names and modules", older_names.restore, wanted),
+        _of_older("removed options and old defaults", options.restore, wanted),
+        _of_older("old behaviours", behaviours.restore, wanted),
+        _of_older("removed keywords", calls.restore, wanted),
+        _of_older("the errors for names that stay removed", older_names.explain, missing),
+    ]

@@ -1,0 +1,124 @@
+"""The private places that still hold what older JAX releases exported.
+
+Each function raises `UnsupportedJaxError` if this JAX lacks what it needs. None touches a device.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import jax
+
+from pmap_compat._errors import UnsupportedJaxError
+from pmap_compat._jax import find
+
+_RUNTIME = ("lib:_jax.", "lib:xla_client.", "lib:xla_client.hlo.", "lib:")
+# For each old module, the places in which its names are now, as prefixes for `find`.
+_HOMES = {
+    "jax": ("util:",),
+    "jax.cloud_tpu_init": ("cloud_tpu_init:",),
+    "jax.core": ("core:",),
+    "jax.dlpack": ("dlpack:",),
+    "jax.experimental.compilation_cache.compilation_cache": ("compilation_cache:",),
+    "jax.experimental.maps": ("mesh:",),
+    "jax.experimental.shard_map": ("shard_map:",),
+    "jax.interpreters.ad": ("interpreters.ad:",),
+    "jax.interpreters.batching": ("interpreters.batching:",),
+    "jax.interpreters.mlir": ("interpreters.mlir:",),
+    "jax.interpreters.partial_eval": ("interpreters.partial_eval:",),
+    "jax.interpreters.pxla": ("interpreters.pxla:", "op_shardings:", "sharding_impls:", "mesh:"),
+    "jax.interpreters.xla": ("core:", "dtypes:"),
+    "jax.lax": ("lax.lax:",),
+    "jax.lib.xla_client": _RUNTIME,
+    "jax.lib.xla_extension": _RUNTIME,
+    "jax.random": ("random.core:", "random:", "random.prng:", "prng:"),
+    "jax.util": ("util:", "dlpack:"),
+    "jaxlib.xla_extension": _RUNTIME,
+}
+_OPTION_TYPES = ("bool", "enum", "float", "int", "string", "string_or_object")
+# Names whose last part changed as well.
+_RENAMED = {
+    "DeviceArray": "array:ArrayImpl",
+    "_DeviceArray": "array:ArrayImpl",
+    "reconstruct_device_array": "array:_reconstruct_array",
+    "DEFINE_integer": "config:int_flag",
+    **{f"DEFINE_{kind}": f"config:{kind}_flag" for kind in ("bool", "enum", "float", "string")},
+    **{f"define_{kind}_state": f"config:{kind}_state" for kind in _OPTION_TYPES},
+}
+
+
+def _first(what: str, *paths: str) -> Any:
+    for path in paths:
+        if (found := find(path)) is not None:
+            return found
+    raise UnsupportedJaxError(f"JAX {jax.__version__} no longer holds {what}")
+
+
+def unexported(name: str) -> Any:
+    """The object that once had this public name."""
+    module, _, last = name.rpartition(".")
+    if last in _RENAMED:
+        return _first(name, _RENAMED[last])
+    return _first(name, *(home + last for home in _HOMES[module]))
+
+
+def array_class() -> type:
+    return _first("the class of arrays", "array:ArrayImpl")
+
+
+def key_modules() -> list[ModuleType]:
+    """The modules into which `jax._src.prng` was split."""
+    parts = "prng", "threefry2x32", "rbg"
+    return [_first("the modules of random keys", f"random.{part}") for part in parts]
+
+
+def generators() -> dict[str, Any]:
+    """The registered random-number generators, by name."""
+    return _first("the table of generators", "random.prng:prngs", "prng:prngs")
+
+
+def narrow_randint() -> Callable[..., jax.Array]:
+    """The sampler behind `randint`, which draws at the width of whatever dtype it is given."""
+    sampler = _first("the integer sampler", "random.core:_randint", "random:_randint")
+    expected = ["key", "minval", "maxval", "shape", "dtype"]
+    if list(inspect.signature(sampler).parameters)[:5] != expected:
+        raise UnsupportedJaxError(f"the integer sampler has changed in JAX {jax.__version__}")
+    return sampler
+
+
+def option_tables() -> tuple[dict[str, Any], dict[str, Any]]:
+    """The holders behind `jax.config.update`, and the descriptions from which absl makes flags."""
+    holders, descriptions = (getattr(jax.config, n, None) for n in ("_value_holders", "meta"))
+    if not (
+        isinstance(holders, dict)
+        and isinstance(descriptions, dict)
+        and all(hasattr(holder, "_set") for holder in holders.values())
+    ):
+        raise UnsupportedJaxError(f"the table of options has changed in JAX {jax.__version__}")
+    return holders, descriptions
+
+
+class FixedOption:
+    """A holder for that table which accepts any update and keeps its value."""
+
+    def __init__(self, value: object, on_update: Callable[[Any], object]) -> None:
+        self.value, self._set = value, on_update
+
+
+def watch_option(name: str, on_update: Callable[[Any], object]) -> Callable[[], None]:
+    """Tell `on_update` whenever the option is set for all threads; return a way to stop that."""
+    holder = option_tables()[0][name]
+    if not hasattr(holder, "_update_global_hook"):
+        raise UnsupportedJaxError(f"the option {name} has changed in JAX {jax.__version__}")
+    previous = holder._update_global_hook
+
+    def hook(value: object) -> None:
+        on_update(value)
+        if previous is not None:
+            previous(value)
+
+    holder._update_global_hook = hook
+    return lambda: setattr(holder, "_update_global_hook", previous)

@@ -1,0 +1,1 @@
+"""Restoring entries of the table in `pmap_compat._older`."""

@@ -1,0 +1,101 @@
+"""Removed attributes of classes that JAX still has."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad
+
+from pmap_compat._arrays.leaves import is_output
+from pmap_compat._jax import older
+from pmap_compat._older.restored import UNEXPORTED
+from pmap_compat._patch.ledger import Ledger
+
+
+class _Flags:
+    """`jax.config.FLAGS`: the options, as attributes that can be set."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in jax.config.values:
+            raise AttributeError(f"Unrecognized config option: {name}")
+        return jax.config.values[name]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        jax.config.update(name, value)
+
+
+def _device_buffers(x: jax.Array) -> list[jax.Array]:
+    """Each device's part. For an output of pmap that is its row, without the mapped axis."""
+    parts = [shard.data for shard in x.addressable_shards]
+    spec = x.sharding.spec if is_output(x) else ()  # type: ignore[attr-defined]
+    mapped = tuple(axis for axis, names in enumerate(spec) if names and parts[0].shape[axis] == 1)
+    return [lax.squeeze(part, mapped) for part in parts] if mapped else parts
+
+
+def _device_buffer(x: jax.Array) -> jax.Array:
+    if len(x.addressable_shards) != 1:
+        raise ValueError("device_buffer: the array is on several devices. Use device_buffers.")
+    return _device_buffers(x)[0]
+
+
+def _zero_like(value: Any) -> Any:
+    return ad.Zero(jax.typeof(value).to_tangent_aval())
+
+
+def _alias(name: str) -> property:
+    return property(lambda self: getattr(self, name))
+
+
+_BY_LAST_NAME: dict[str, Any] = {
+    "FLAGS": _Flags(),
+    "broadcast": lambda x, sizes: lax.broadcast(x, sizes),
+    "broadcast_in_dim": lambda x, *args, **kwargs: lax.broadcast_in_dim(x, *args, **kwargs),
+    "device_buffer": property(_device_buffer),
+    "device_buffers": property(_device_buffers),
+    "device_local_layout": _alias("layout"),
+    "dll": _alias("layout"),
+    "enable_omnistaging": lambda config: None,
+    "from_primal_value": staticmethod(_zero_like),
+    "from_value": staticmethod(_zero_like),
+    "input_layouts": _alias("input_formats"),
+    "layout": _alias("format"),
+    "map_primitive": False,
+    "named_shape": property(lambda self: {}),
+    "output_layouts": _alias("output_formats"),
+    "split": lambda x, *args, **kwargs: jnp.split(x, *args, **kwargs),
+    "vma": property(lambda self: getattr(self.manual_axis_type, "varying", None)),
+    "with_spec": lambda sharding, spec: sharding.update(spec=spec),
+}
+_ON_TRACERS_TOO = ("broadcast", "broadcast_in_dim", "split")
+
+
+def restore(ledger: Ledger, name: str) -> None:
+    owner, _, last = name.rpartition(".")
+    if name in UNEXPORTED:
+        value = staticmethod(older.unexported(name))
+    elif last == "sharding":  # The old `Layout` is today's `Format`, which has it.
+        return
+    else:
+        value = _BY_LAST_NAME[last]
+    for cls in _classes(owner, last):
+        add(ledger, cls, last, value)
+
+
+def add(ledger: Ledger, cls: type, name: str, value: object) -> None:
+    # JAX keeps these two as properties that only raise.
+    if not hasattr(cls, name) or name.startswith("device_buffer"):
+        ledger.set(cls, name, value)
+
+
+def _classes(owner: str, attribute: str) -> list[type]:
+    if owner == "jax.Array":
+        return [older.array_class(), *[jax.core.Tracer] * (attribute in _ON_TRACERS_TOO)]
+    if owner == "jax.config":
+        return [type(jax.config)]
+    module, _, name = owner.replace(".Layout", ".Format").rpartition(".")
+    cls = getattr(importlib.import_module(module), name, None)
+    return [] if cls is None else [cls]

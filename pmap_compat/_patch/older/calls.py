@@ -1,0 +1,135 @@
+"""Wrappers that turn an old call of a function into today's. Any other call goes through as is."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+
+from pmap_compat._events import emit
+from pmap_compat._import_hook import after_import
+from pmap_compat._older import Entry, Kind
+from pmap_compat._older.keywords import POSITIONAL, RENAMED, UNUSED
+from pmap_compat._patch.ledger import Ledger
+
+Function = Callable[..., Any]
+
+
+def wrap(ledger: Ledger, name: str, wrapper: Function) -> None:
+    """Replace the public function `name` by `wrapper`, which takes the present one first."""
+    module_name, _, last = name.rpartition(".")
+
+    def replace() -> None:
+        module = sys.modules[module_name]
+        if (stock := vars(module).get(last)) is None:  # This JAX is older than the function.
+            return
+
+        @functools.wraps(stock)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(stock, *args, **kwargs)
+
+        # Pickle finds a function by these two, and a jitted function has these methods.
+        patched.__module__, patched.__qualname__ = module_name, last
+        for method in ("lower", "trace", "eval_shape", "clear_cache"):
+            if hasattr(stock, method):
+                setattr(patched, method, getattr(stock, method))
+        ledger.set(module, last, patched)
+
+    ledger.on_undo(after_import(module_name, replace))
+
+
+def restore(entries: Iterable[Entry], ledger: Ledger) -> None:
+    keywords = {entry.name for entry in entries if entry.kind is Kind.KEYWORD}
+    for function in sorted({name.partition("(")[0] for name in keywords}):
+        renamed = RENAMED.get(function, {})
+        old = {k for k in (*renamed, *UNUSED.get(function, ())) if f"{function}({k}=)" in keywords}
+        positions = POSITIONAL[function] if f"{function}(*)" in keywords else ()
+        if old or positions:
+            wrap(ledger, function, functools.partial(_call, function, old, positions))
+    for name, wrapper in _TRANSLATIONS.items():
+        if name in keywords:
+            wrap(ledger, name.partition("(")[0], wrapper)
+
+
+def _call(
+    function: str,
+    old: set[str],
+    positions: tuple[str, ...],
+    stock: Function,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if len(args) > 1 and positions and len(args) <= len(positions):
+        kept = len(_parameters(stock, inspect.Parameter.POSITIONAL_OR_KEYWORD))
+        for name, value in zip(positions[kept:], args[kept:]):
+            emit("removed-name", f"{function}'s {name} by position")
+            _give(function, kwargs, name, value)
+        args = args[:kept]
+    if old.isdisjoint(kwargs):
+        return stock(*args, **kwargs)
+    for keyword in old & kwargs.keys():
+        emit("removed-name", f"{function}({keyword}=)")
+        value = kwargs.pop(keyword)
+        if keyword in RENAMED.get(function, ()):
+            _give(function, kwargs, RENAMED[function][keyword], value)
+        elif value is not None and value is not False and keyword != "linear":  # Only a hint.
+            raise NotImplementedError(
+                f"{function}: `{keyword}` is {value!r}, but JAX has removed that feature. Leave "
+                "the argument out."
+            )
+    for name in _parameters(stock, inspect.Parameter.POSITIONAL_ONLY)[len(args) :]:
+        if name not in kwargs:
+            break
+        args = (*args, kwargs.pop(name))
+    return stock(*args, **kwargs)
+
+
+@functools.cache
+def _parameters(function: Function, up_to_kind: int) -> list[str]:
+    return [p.name for p in inspect.signature(function).parameters.values() if p.kind <= up_to_kind]
+
+
+def _give(function: str, kwargs: dict[str, Any], name: str, value: object) -> None:
+    if name in kwargs:
+        raise TypeError(f"{function} got `{name}` twice, once in its old form. Give only one.")
+    kwargs[name] = value
+
+
+def _shard_map(stock: Function, /, *args: Any, auto: Iterable[Any] = (), **kwargs: Any) -> Any:
+    if not auto:
+        return stock(*args, **kwargs)
+    given = inspect.signature(stock).bind(*args, **kwargs).arguments
+    manual = set(given["mesh"].axis_names) - set(auto)
+    check = given.pop("check_rep", True)
+    return jax.shard_map(given.pop("f"), **given, axis_names=manual, check_vma=check)
+
+
+def _softmax(stock: Function, /, *args: Any, initial: object = None, **kwargs: Any) -> Any:
+    return stock(*args[:3], **kwargs)  # `initial`, also the fourth by position, never mattered.
+
+
+def _vectorized(
+    stock: Function, /, *args: Any, vectorized: bool | None = None, **kwargs: Any
+) -> Any:
+    if vectorized is not None:
+        kwargs["vmap_method"] = "legacy_vectorized" if vectorized else "sequential"
+    return stock(*args, **kwargs)
+
+
+def _solve(stock: Function, /, *args: Any, sym_pos: bool = False, **kwargs: Any) -> Any:
+    return stock(*args, **kwargs | ({"assume_a": "pos"} if sym_pos else {}))
+
+
+_TRANSLATIONS: dict[str, Function] = {
+    "jax.experimental.shard_map.shard_map(auto=)": _shard_map,
+    "jax.ffi.ffi_call(vectorized=)": _vectorized,
+    "jax.nn.log_softmax(initial=)": _softmax,
+    "jax.nn.softmax(initial=)": _softmax,
+    "jax.pure_callback(vectorized=)": _vectorized,
+    "jax.scipy.linalg.solve(sym_pos=)": _solve,
+}

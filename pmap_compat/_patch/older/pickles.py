@@ -1,0 +1,52 @@
+"""What the pickles of older releases name, where today's JAX has it in another form."""
+
+from __future__ import annotations
+
+import functools
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from pmap_compat._jax import older
+
+
+class _Generator(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, type(older.generators()["threefry2x32"]))
+
+
+class PRNGImpl(metaclass=_Generator):
+    """A pickled key spells out its generator. JAX has to get the registered object instead."""
+
+    def __new__(cls, *fields: Any, **named: Any) -> Any:
+        generators = older.generators()
+        built = type(generators["threefry2x32"])(*fields, **named)
+        registered = generators.get(built.name)
+        return registered if registered and registered.seed is built.seed else built
+
+
+@functools.cache
+def old_key_module() -> SimpleNamespace:
+    """The names of `jax._src.prng`."""
+    names = {name: value for part in older.key_modules() for name, value in vars(part).items()}
+    return SimpleNamespace(
+        **names | {"PRNGImpl": PRNGImpl, "PRNGKeyArrayImpl": names["PRNGKeyArray"]}
+    )
+
+
+def unpickle_pspec(partitions: tuple[Any, ...], unreduced: Any, reduced: Any = ()) -> PartitionSpec:
+    return PartitionSpec(*partitions, unreduced=frozenset(unreduced), reduced=frozenset(reduced))
+
+
+def set_struct_state(struct: jax.ShapeDtypeStruct, state: tuple[None, dict[str, Any]]) -> None:
+    """`__setstate__` for the slots of any release."""
+    slots = state[1]
+    if "sharding" in slots or "vma" in slots:
+        sharding = slots.get("sharding", slots.get("_sharding"))
+        keywords = {"sharding": sharding, "weak_type": slots.get("weak_type", False)}
+        jax.ShapeDtypeStruct.__init__(struct, slots["shape"], slots["dtype"], **keywords)
+    else:
+        for name, value in slots.items():
+            object.__setattr__(struct, name, value)
