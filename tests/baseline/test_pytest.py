@@ -14,13 +14,17 @@ SUITE = """
     CHANGED = "CHANGED" in os.environ
     double = jax.pmap(lambda x: 2 * x)
 
+    @(jax.jit if CHANGED else jax.pmap)
+    def halve(x):
+        return x / 2
+
     @pytest.fixture(scope="session")
     def shared():
         return double(np.ones(1))
 
     @pytest.mark.parametrize("name", ["../a/b", "A", "a"])
     def test_steady(name, shared):
-        double(np.full(1, ord(name[0])))
+        (halve if name == "a" else double)(np.full(1, ord(name[0])))
 
     def test_without_pmap():
         pass

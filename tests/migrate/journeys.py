@@ -27,7 +27,7 @@ class Journey:
         assert recorded.returncode == 0, recorded.stderr
         assert "jax, 0.7.2 ->" in self.compare()
         cli(folder, "check", "--fix", self.script.name)
-        assert "jax.pmap" not in self.script.read_text()
+        assert "pmap_compat.pmap" in self.script.read_text()
         self.compare()
         planned = self.run("migrate", "--stop-after=3", "--json=plans.json")
         assert planned.returncode == 0, planned.stdout + planned.stderr

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import runpy
 
 import jax
 import jax.numpy as jnp
@@ -121,7 +122,7 @@ def fixed(w, x):
 
 
 def slow_learner(w, x):
-    return w - 5e-6 * lax.pmean(jax.grad(loss)(w, x - x.max(0)), "batch")
+    return w - 3e-6 * lax.pmean(jax.grad(loss)(w, x - x.max(0)), "batch")
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,7 @@ def slow_learner(w, x):
         (noisy, [jax.random.split(jax.random.key(0), 8)], "its own random key (key)"),
         (noisy, [jax.random.split(jax.random.PRNGKey(0), 8)], "its own random key (key)"),
         (centred, [], "depends on the local batch"),
-        (slow_learner, [], "depends on the local batch"),
+        (slow_learner, [], "changes the answers slightly"),
         (passing, [], "ppermute at tests/migrate/test_plans.py"),
         (fixed, [], "cannot take the whole batch"),
     ],
@@ -278,3 +279,26 @@ def test_a_later_call_can_overturn_what_the_first_showed():
 
     (plan,) = plans_of(program)
     assert (plan.target, plan.roles["x"], plan.calls) == ("shard_map", "batch", 2)
+
+
+SAVED = """\
+import jax
+
+def step(w, x):
+    label = "é"; mean = jax.lax.pmean(x.mean(0), "batch")
+    return w - mean
+"""
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        SAVED.encode("utf-8-sig"),
+        SAVED.replace("\n", "\r\n").replace("    ", "\t").encode(),
+        f"# coding: latin-1\n{SAVED}".encode("latin-1").rstrip(),
+    ],
+)
+def test_a_function_is_rewritten_however_its_file_was_saved(data, tmp_path):
+    (tmp_path / "saved.py").write_bytes(data)
+    plan = plan_migration(pmap(runpy.run_path(str(tmp_path / "saved.py"))["step"], "batch"), W, X)
+    assert plan.verified and 'label = "é"; mean = x.mean(0)\n' in plan.source

@@ -51,10 +51,12 @@ def remedies(comparison: Comparison) -> Iterator[str]:
         )
     if comparison.passing is not None:
         value = f"{comparison.passing:g}"
-        yield (
-            f"The run would pass with --rtol {value} --atol {value}. Before you allow that, try "
-            "--replay, which keeps rounding from adding up."
-        )
+        first = comparison.divergences[0]
+        if first.drift or all(leaf.may_be_rounding for leaf in first.inputs or first.outputs):
+            caution = "Before you allow that, try --replay, which keeps rounding from adding up"
+        else:
+            caution = "But the first error is larger than rounding usually is"
+        yield f"The run would pass with --rtol {value} --atol {value}. {caution}."
 
 
 def version_to_suggest(comparison: Comparison) -> str | None:

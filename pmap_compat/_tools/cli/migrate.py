@@ -85,5 +85,6 @@ def collect(spool: Spool) -> list[MigrationPlan]:
     for (_, key), entry in latest.items():
         place = entry.function, entry.mapped_at
         if not (key.startswith("traced") and place in called):
-            plans.setdefault((place, entry.source, entry.verified, *entry.warnings), entry)
+            kind = place, entry.target, entry.problem, *entry.roles.items(), *entry.warnings
+            plans[kind] = max(plans.get(kind, entry), entry, key=lambda x: x.calls)
     return list(plans.values())

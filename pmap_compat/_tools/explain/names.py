@@ -43,6 +43,8 @@ def callee_note(names: Names, survey: Survey) -> list[str]:
         return ["# Set `fun` to the whole callable that pmap was given, with any partial or grad."]
     if map_of(getattr(survey.body.fun, "__globals__", {}).get(names.callee)):
         return [f"# Take the pmap off `{names.callee}`: this calls the function itself."]
+    if "<locals>" in identify(survey.body.fun).name:
+        return [f"# `{names.callee}` is the local function that pmap was given."]
     return []
 
 

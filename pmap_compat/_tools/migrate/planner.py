@@ -29,7 +29,7 @@ from pmap_compat._tools.migrate.source import RESERVED, Source, Writer
 from pmap_compat._tools.migrate.values import Value, signature
 from pmap_compat._tools.migrate.verify import Failure, Verifier
 
-_NOT_THE_USERS = sysconfig.get_path("stdlib"), "<frozen", os.path.dirname(_events.__file__) + os.sep
+_PLUMBING = sysconfig.get_path("stdlib"), "<frozen", os.path.dirname(_events.__file__) + os.sep
 _ONE_DEVICE = (
     "it ran on one device, where replicated state and a batch look alike. Run it on several, "
     "say with --cpu-devices 8."
@@ -94,7 +94,7 @@ class Planner:
         self._names = choose(self._survey, RESERVED)
         self._signature = signature(self._survey, self._names)
         self._inference = Inference(self._survey, self._signature)
-        self._stack = list(_user_stack())
+        self._stack = list(_user_stack(identify(self._map.fun).file))
 
     def _planned(self) -> MigrationPlan:
         facts = self._survey, self._signature
@@ -109,9 +109,7 @@ class Planner:
                 if failure.ran:
                     break
             assert failure is not None
-            cause = "depends on the local batch, as statistics or random draws do"
-            cause = cause if failure.ran else "cannot take the whole batch"
-            reasons = [f"the body {cause} (under jit, {failure.text})"]
+            reasons = [failure.cause]
         if self._survey.is_oversubscribed:
             raise NoPlainForm(f"jit will not do, because {'; '.join(reasons)}. And {TOO_MANY_ROWS}")
         as_rows: set[int] = set()
@@ -185,15 +183,18 @@ class Planner:
         )
 
 
-def _user_stack() -> Iterator[call_sites.Place]:
-    """The line that made the call, and those of its callers that are not a library's."""
+def _user_stack(definition: str) -> Iterator[call_sites.Place]:
+    """The line that made the call, and its callers; of installed packages, only the function's."""
+    home = _installed_package(definition)
     frame: Any = sys._getframe()
-    is_first = True
     while frame := frame.f_back:
         file = frame.f_code.co_filename
-        is_installed = f"site-packages{os.sep}" in file
-        if is_installed and (not is_first or f"site-packages{os.sep}jax{os.sep}" in file):
-            continue
-        if not file.startswith(_NOT_THE_USERS[is_installed:]):
-            is_first = False
+        package = _installed_package(file)
+        is_own_library = package is not None and package == home and package != "jax"
+        if is_own_library or (package is None and not file.startswith(_PLUMBING)):
             yield file, frame.f_lineno
+
+
+def _installed_package(file: str) -> str | None:
+    _, found, rest = file.rpartition(f"site-packages{os.sep}")
+    return rest.partition(os.sep)[0] if found else None

@@ -24,14 +24,15 @@ def obstacles_to_jit(
     keys = {i for i in rows if i < count and is_one_key(survey.inputs[i])}
     if keys:
         yield f"each device has its own random key ({_listed(signature, keys)})"
-    for primitive, file, line in survey.collectives:
-        if primitive in _PER_DEVICE:
-            yield f"the body uses {primitive} at {short_path(file, directory)}:{line}"
+    per_device = [entry for entry in survey.collectives if entry.primitive in _PER_DEVICE]
+    for primitive, file, line in per_device:
+        yield f"the body uses {primitive} at {short_path(file, directory)}:{line}"
     if own := {i for i in rows - keys if i < count}:
         yield f"each device has its own state or statistics ({_listed(signature, own)})"
     state = {i for link in roles.links if link.is_fed_back for i in link.result.leaves}
     if local := {i for i in rows - state if i >= count}:
-        remedy = "; averaging that with pmean may allow jit" if rows == local else ""
+        is_all = rows == local and not per_device
+        remedy = "; averaging that with pmean may allow jit" if is_all else ""
         yield f"each device returns a value of its own ({_listed(signature, local)}){remedy}"
 
 

@@ -154,7 +154,8 @@ class Inference:
                     batch, grown = batch | trial, results
                     break
         if not batch:  # The body fixes the batch size, which does not matter to shard_map.
-            return {i for own in uniform if own <= wanted for i in own}
+            matrices = {i for i in able if len(self._leaves[i].row.shape) > 1}
+            return {i for own in uniform if own <= wanted and matrices & wanted for i in own}
         return (batch | {self._count + i for i in grown}) - excluded
 
     def _growing(self, batch: set[int]) -> set[int] | None:

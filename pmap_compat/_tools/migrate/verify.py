@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -26,7 +27,23 @@ _UPDATE_TOLERANCE = 1e-2  # of the largest change in state, which a small learni
 
 class Failure(NamedTuple):
     text: str
-    ran: bool  # whether it got as far as results
+    ran: bool = True  # whether it got as far as results
+    error: float = math.inf
+
+    @property
+    def cause(self) -> str:
+        """Why `jit` will not do, if this is how its source failed."""
+        if not self.ran:
+            return f"the body cannot take the whole batch (under jit, {self.text})"
+        if self.error <= _TOLERANCE:
+            return (
+                f"jit changes the answers slightly ({self.text}). That may be only rounding, as in "
+                "a gradient that is zero in theory, or a small effect of the local batch"
+            )
+        return (
+            "the body depends on the local batch, as statistics or random draws do (under jit, "
+            f"{self.text})"
+        )
 
 
 class Verifier:
@@ -52,8 +69,9 @@ class Verifier:
             self._checked += 1
             every = gather(np.array([own is not None, own is None or own.ran]), self._survey)
             if every[:, 0].any():
-                text = own.text if own else "its results differ in another process"
-                self._failure = Failure(f"on call {self._checked}, {text}", bool(every[:, 1].all()))
+                text, _, error = own or Failure("its results differ in another process")
+                ran = bool(every[:, 1].all())
+                self._failure = Failure(f"on call {self._checked}, {text}", ran, error)
         return self._failure
 
     def _try(self, sample: Sample) -> Failure | None:
@@ -66,8 +84,7 @@ class Verifier:
         except Exception as error:
             message = str(error).strip().partition("\n")[0][:300]
             return Failure(f"it raised {type(error).__name__}: {message}", ran=False)
-        difference = next(self._differences(sample, result), None)
-        return None if difference is None else Failure(difference, ran=True)
+        return max(self._failures(sample, result), key=lambda x: x.error, default=None)
 
     def _placed(self, rows: np.ndarray, leaf: Leaf, form: Form) -> Any:
         values, dtype = self._moved(rows, form), leaf.row.dtype
@@ -99,40 +116,38 @@ class Verifier:
         axes = [axis for axis in form.axes if axis is not None]
         return np.moveaxis(kept, range(len(axes)), axes)
 
-    def _differences(self, sample: Sample, result: Any) -> Iterator[str]:
+    def _failures(self, sample: Sample, result: Any) -> Iterator[Failure]:
         leaves, structure = jax.tree.flatten(result)
         if structure != self._survey.out_structure:
-            yield "the result has another structure"
+            yield Failure("the result has another structure")
             return
-        count, forms = len(sample.inputs), self._roles.forms
-        links = self._roles.links
+        forms, links = self._roles.forms, self._roles.links
         state = {j: i for link in links for i, j in zip(link.argument.leaves, link.result.leaves)}
-        for j, (got, rows, leaf) in enumerate(
-            zip(leaves, sample.outputs, self._survey.outputs), count
-        ):
+        parts = zip(leaves, sample.outputs, self._survey.outputs)
+        for j, (got, rows, leaf) in enumerate(parts, len(sample.inputs)):
             wanted = self._moved(rows, forms[j])
             if (shape_of(got), got.dtype) != (wanted.shape, leaf.row.dtype):
-                problem = (
-                    f"is {got.dtype}{list(got.shape)}, not {leaf.row.dtype}{list(wanted.shape)}"
-                )
-            else:
-                is_state = j in state and forms[state[j]] == forms[j]
-                before = self._moved(sample.inputs[state[j]], forms[j]) if is_state else None
-                # Where out_axes was None, the pmap showed only the first row.
-                hidden = [
-                    a
-                    for a, old in zip(forms[j].axes, leaf.placement)
-                    if old is None and a is not None
-                ]
-                problem = _value_problem(got, wanted, before, hidden)
-            if problem:
-                yield f"{self._signature.paths(lambda i, j=j: i == j)[0]} {problem}"  # type: ignore[misc]
+                found = f"{got.dtype}{list(got.shape)}, not {leaf.row.dtype}{list(wanted.shape)}"
+                yield Failure(f"{self._path(j)} is {found}")
+                continue
+            is_state = j in state and forms[state[j]] == forms[j]
+            before = self._moved(sample.inputs[state[j]], forms[j]) if is_state else None
+            # Where out_axes was None, the pmap showed only the first row.
+            axes = zip(forms[j].axes, leaf.placement)
+            hidden = [axis for axis, old in axes if old is None and axis is not None]
+            if error := _largest_error(got, wanted, before, hidden):
+                size = f" by {error:.3g}" if math.isfinite(error) else ""
+                yield Failure(f"{self._path(j)} differs{size}", error=error)
+
+    def _path(self, leaf: int) -> str:
+        return self._signature.paths(lambda i: i == leaf)[0]
 
 
-def _value_problem(
+def _largest_error(
     got: Any, wanted: np.ndarray, before: np.ndarray | None, hidden: list[int]
-) -> str:
-    allowed = np.zeros(wanted.shape)
+) -> float:
+    """Among the elements that are out of tolerance; infinite for integers, keys and NaN."""
+    allowed, largest = np.zeros(wanted.shape), 0.0
     is_exact = is_key(got) or not jnp.issubdtype(got.dtype, jnp.inexact)
     with np.errstate(all="ignore"):
         if not is_exact:
@@ -146,16 +161,13 @@ def _value_problem(
                 continue
             old, new = wanted[index], data.astype(wanted.dtype)
             wrong = (old != new) & ((old == old) | (new == new))
+            if wrong.any() and (is_exact or not np.isfinite(np.abs(new - old)[wrong]).all()):
+                return math.inf
             if not is_exact:
                 errors = np.abs(new - old)
-                wrong &= ~(np.isfinite(errors) & (errors <= allowed[index]))
-            if wrong.any():
-                return (
-                    "differs"
-                    if is_exact
-                    else f"differs by {np.max(errors, where=wrong, initial=0):.3g}"
-                )
-    return ""
+                beyond = wrong & (errors > allowed[index])
+                largest = max(largest, float(np.max(errors, where=beyond, initial=0)))
+    return largest
 
 
 def _peak(values: np.ndarray) -> float:
