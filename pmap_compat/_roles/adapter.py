@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
 from pmap_compat import _observers
-from pmap_compat._arrays.hosts import to_host_local
 from pmap_compat._roles.layouts import Layout, Namer, namer, on_mapped
 from pmap_compat._roles.trees import MAPPED, STATIC, PyTree, Role, expand
 
@@ -93,35 +92,33 @@ class _Adapter:
         first = next((x for x, role in zip(leaves, roles) if role in MAPPED), None)
         if (layout := self._layouts.get(count := getattr(first, "shape", ())[:1])) is None:
             layout = self._layouts[count] = Layout.for_rows(self._mesh, leaves, roles)
-        rows = layout.place_unmapped(layout.place_rows(leaves, roles, name), roles)
+        rows = layout.place_rows(leaves, roles, name)
+        if None in roles:
+            rows = layout.place_unmapped(rows, roles)
         if not self._is_checked:
             layout.check_replicas(leaves, roles, name)
             self._is_checked = True
         if self._fun.__class__.__name__ == "PjitFunction":
             return self._run_compiled(layout, structure, rows, roles)
-        results, out_structure, out_roles = self._call(structure, layout.from_rows(rows, roles))
-        name = namer(out_structure.unflatten(results), "as_pmap: result")
+        args, kwargs = structure.unflatten(layout.from_rows(rows, roles))
+        results, out_structure, out_roles, name = self._results(self._fun(*args, **kwargs))
         return out_structure.unflatten(layout.to_rows(results, out_roles, name))
 
-    def _call(self, structure: Any, leaves: Sequence[Any]) -> tuple[Any, Any, tuple[Role, ...]]:
-        args, kwargs = structure.unflatten(leaves)
-        result = self._fun(*args, **kwargs)
-        return *jax.tree.flatten(result), (*expand(self._out_roles, result, "as_pmap: out_roles"),)
+    def _results(self, result: PyTree) -> tuple[list[Any], Any, tuple[Role, ...], Namer]:
+        roles = tuple(expand(self._out_roles, result, "as_pmap: out_roles"))
+        return *jax.tree.flatten(result), roles, namer(result, "as_pmap: result")
 
     def _run_compiled(
         self, layout: Layout, structure: Any, leaves: list[Any], roles: tuple[Role, ...]
     ) -> Any:
-        statics = {i: leaves[i] for i, role in enumerate(roles) if role == STATIC}
-        arrays = [None if role == STATIC else x for x, role in zip(leaves, roles)]
+        statics, arrays = {}, leaves
+        if STATIC in roles:
+            statics = {i: leaves[i] for i, role in enumerate(roles) if role == STATIC}
+            arrays = [None if role == STATIC else x for x, role in zip(leaves, roles)]
         key = layout, structure, *((type(value), value) for value in statics.values())
         if (program := self._programs.get(key)) is None:
             program = self._programs[key] = self._compile(layout, structure, statics, arrays, roles)
-        mapped, rest = program(*arrays)
-        if not layout.is_local:
-            rest = to_host_local(rest, None)
-        results, out_structure = jax.tree.flatten(rest, is_leaf=lambda x: x is _Hole.ONE)
-        local = iter(layout.to_local(mapped, [MAPPED[0]] * len(mapped)))
-        return out_structure.unflatten(next(local) if x is _Hole.ONE else x for x in results)
+        return program(*arrays)
 
     def _compile(
         self,
@@ -131,45 +128,39 @@ class _Adapter:
         example: list[Any],
         roles: tuple[Role, ...],
     ) -> Callable[..., Any]:
-        def call(*arrays: Any) -> tuple[Any, Any, tuple[Role, ...]]:
-            return self._call(structure, [statics.get(i, x) for i, x in enumerate(arrays)])
-
-        def program(*arrays: Any) -> tuple[list[Any], PyTree]:
-            results, out_structure, out_roles = call(*on_mapped(drop, layout, arrays, roles))
-            name = namer(out_structure.unflatten(results), "as_pmap: result")
-            layout.check_globals(results, out_roles, name)
-            pairs = list(zip(on_mapped(Layout.add_axes, layout, results, out_roles), out_roles))
-            rest = out_structure.unflatten(_Hole.ONE if role in MAPPED else x for x, role in pairs)
-            return [x for x, role in pairs if role in MAPPED], rest
+        def call(*arrays: Any) -> Any:
+            args, kwargs = structure.unflatten(statics.get(i, x) for i, x in enumerate(arrays))
+            return self._fun(*args, **kwargs)
 
         # An inner jit donates nothing, so the outer one has to learn what it would have donated.
-        drop = Layout.drop_axes
         donated: set[int | None] = set()
 
-        def find_donated(*arrays: Any) -> None:
-            inputs = on_mapped(drop, layout, arrays, roles)
-            jaxpr = jax.make_jaxpr(lambda *xs: call(*xs)[0])(*inputs).jaxpr
+        def rehearse(*arrays: Any) -> Any:
+            inputs = on_mapped(Layout.drop_axes, layout, arrays, roles)
+            jaxpr = jax.make_jaxpr(call)(*inputs).jaxpr
             positions = dict(zip(map(id, jaxpr.invars), sorted({*range(len(roles))} - {*statics})))
             for equation in jaxpr.eqns:
                 flags = zip(equation.invars, equation.params.get("donated_invars", ()))
                 donated.update(positions.get(id(var)) for var, flag in flags if flag)
+            return call(*inputs)
 
-        jax.eval_shape(find_donated, *example)
-        return jax.jit(
+        shapes, out_structure, out_roles, name = self._results(jax.eval_shape(rehearse, *example))
+        layout.check_globals(shapes, out_roles, name)
+
+        def program(*arrays: Any) -> list[Any]:
+            results = jax.tree.leaves(call(*on_mapped(Layout.drop_axes, layout, arrays, roles)))
+            return on_mapped(Layout.add_axes, layout, results, out_roles)
+
+        compiled = jax.jit(
             program,
-            out_shardings=(layout.result_sharding, None),
+            out_shardings=[
+                layout.result_sharding if role in MAPPED else None for role in out_roles
+            ],
             donate_argnums=sorted(i for i in donated if i is not None),
         )
-
-
-@jax.tree_util.register_static
-class _Hole:
-    """Holds the place of a mapped array in a result. Those are returned apart, to be sharded."""
-
-    ONE: _Hole
-
-
-_Hole.ONE = _Hole()
+        return lambda *arrays: out_structure.unflatten(
+            layout.to_local(compiled(*arrays), out_roles)
+        )
 
 
 def _argument_namer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Namer:

@@ -80,7 +80,8 @@ class Layout:
                     "with one row for each local device. A value with no such axis has the role "
                     "None, and one number for each device has the role 'rows'."
                 )
-            if sharding_of(x) != ready and not isinstance(x, jax.core.Tracer):
+            own = sharding_of(x)
+            if own is not ready and own != ready and not isinstance(x, jax.core.Tracer):
                 moving.append(i)
         if moving:
             with _events.muted():
@@ -156,7 +157,13 @@ class Layout:
         """This process's part of global arrays that have the leading axes."""
         if self.is_local:
             return leaves
-        return on_mapped(lambda _, arrays, __: to_host_local(arrays), self, leaves, roles)
+        leaves = on_mapped(lambda _, arrays, __: to_host_local(arrays), self, leaves, roles)
+        return [
+            to_host_local(x, None)
+            if role is None and getattr(x, "is_fully_replicated", False)
+            else x
+            for x, role in zip(leaves, roles)
+        ]
 
     def _spec(self, role: Role) -> PartitionSpec:
         if role == BATCH:

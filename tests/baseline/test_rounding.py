@@ -96,6 +96,8 @@ def test_a_default_that_moved_suggests_written_for():
 
     old, new = on("0.4.38", "False", 0), on("0.10.2", "True", 1)
     assert "--written-for 0.4.38" in comparison_text(compare(old, new, Tolerance()))
+    text = comparison_text(compare(on("0.7.2", "True", 0), on("0.12.1", "True", 1), Tolerance()))
+    assert "jax.numpy.empty gives zeros" in text and "threefry" not in text and "lists" not in text
     for comparison in (
         compare(old, new, Tolerance(), written_for="0.4.38"),
         compare(on("0.10.2", "True", 0), new, Tolerance()),

@@ -232,16 +232,16 @@ counter = itertools.count()
 
 
 @pytest.mark.parametrize(
-    ("f", "x", "problem"),
+    ("fun", "x", "problem"),
     [
-        (pmap(lambda x: x + next(counter)), X, "on call 1, result differs by"),
-        (pmap(lambda x: x), X[:1], "one device"),
-        (pmap(lambda x: pmap(jnp.sin)(x) + 1), X[:2], "inside its body"),
-        (pmap(lambda x: x, oversubscribe=True), ramp(16), "more rows than devices"),
+        (lambda x: x + next(counter), X, "on call 1, result differs by"),
+        (lambda x: x, X[:1], "one device"),
+        (lambda x: pmap(jnp.sin)(x) + 1, X[:2], "inside its body"),
+        (lambda x: x, ramp(16), "more rows than devices"),
     ],
 )
-def test_a_plan_that_fails_says_so(f, x, problem):
-    plan = plan_migration(f, x)
+def test_a_plan_that_fails_says_so(fun, x, problem):
+    plan = plan_migration(pmap(fun, oversubscribe=len(x) > 8), x)
     assert not plan.verified and problem in plan.problem
     assert "NOT VERIFIED" in str(plan) and "Source:" not in str(plan)
 

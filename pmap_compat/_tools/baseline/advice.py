@@ -8,6 +8,8 @@ from pmap_compat import _older
 from pmap_compat._tools.baseline.comparison import Comparison, Divergence
 
 _THREEFRY = "jax_threefry_partitionable"
+# The changes that move numbers with no error. The others stop a program, and then it gets a hint.
+_SILENT = "jax_", "jax.random.", "jax.numpy.empty", "jax.numpy.hypot"
 
 
 def about_outputs(entry: Divergence) -> Iterator[str]:
@@ -60,7 +62,8 @@ def remedies(comparison: Comparison) -> Iterator[str]:
 
 
 def version_to_suggest(comparison: Comparison) -> str | None:
-    if comparison.divergences and not comparison.written_for and _moved_defaults(comparison):
+    has_other_values = any(entry.inputs or entry.outputs for entry in comparison.divergences)
+    if has_other_values and not comparison.written_for and _moved_defaults(comparison):
         return str(comparison.baseline.environment["jax"])
     return None
 
@@ -81,6 +84,7 @@ def _moved_defaults(comparison: Comparison) -> list[str]:
         for entry in _older.entries().values()
         if entry.kind is _older.Kind.BEHAVIOUR
         and entry.level is _older.Level.WRITTEN_FOR
+        and entry.name.startswith(_SILENT)
         and entry.existed_in(old)
         and not entry.existed_in(new)
         and not any(option in entry.name for option in now if option.startswith("jax_"))

@@ -14,6 +14,11 @@ def is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def is_global(leaf: Any) -> bool:
+    """Whether other processes hold parts or copies of it."""
+    return not getattr(leaf, "is_fully_addressable", True)  # which a key around NumPy data lacks
+
+
 def shape_of(leaf: Any) -> tuple[int, ...]:
     """The shape of a leaf's numbers: a key has its words in a last axis."""
     if is_key(leaf):
@@ -75,7 +80,7 @@ def _storage_type(dtype: np.dtype) -> np.dtype | None:
 def _read_whole(array: jax.Array) -> np.ndarray:
     """The whole array or, if other processes hold parts of it, the local shards stacked."""
     pieces = read_pieces(array, distinct=True)
-    if not array.is_fully_addressable:
+    if is_global(array):
         return np.array([data for _, data in pieces])
     whole = np.empty(shape_of(array), pieces[0][1].dtype)
     for index, data in pieces:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pmap_compat._tools.baseline.reading import read_pieces, shape_of
+from pmap_compat._tools.baseline.reading import is_global, read_pieces, shape_of
 
 Shape = tuple[int, ...]
 
@@ -22,20 +22,20 @@ def fits(shape: Shape, recorded: Shape) -> bool:
 def as_recorded(leaf: Any, values: np.ndarray, recorded: Shape) -> np.ndarray:
     """The `values` of `leaf` in the recorded shape; or as they are, if they do not fit it."""
     is_array = isinstance(leaf, jax.Array)
-    is_global = is_array and not leaf.is_fully_addressable
-    shape = shape_of(leaf) if is_global else values.shape
+    spans = is_global(leaf)
+    shape = shape_of(leaf) if spans else values.shape
     pieces = read_pieces(leaf) if is_array else [((), values)]
     whole = [data.astype(values.dtype) for _, data in pieces if data.shape == shape]
     if _is_split(shape, recorded):
-        if is_global and not whole:
+        if spans and not whole:
             own = _own_rows(pieces, shape)
         else:
-            own = whole[0] if is_global else values
+            own = whole[0] if spans else values
             if own.size > math.prod(recorded):
                 own = np.split(own, jax.process_count())[jax.process_index()]
         if own is not None and own.size == math.prod(recorded):
             return own.astype(values.dtype).reshape(recorded)
-    elif (axes := _copied_axes(shape, recorded)) is not None and (whole or not is_global):
+    elif (axes := _copied_axes(shape, recorded)) is not None and (whole or not spans):
         # Each device's own copy: after a lost pmean they differ, whatever the sharding says.
         copies, sizes = whole or [values], [recorded[axis] for axis in axes]
         rows = np.stack([copies[i % len(copies)] for i in range(math.prod(sizes))])

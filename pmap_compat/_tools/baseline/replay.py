@@ -50,7 +50,7 @@ def _replacement(leaf: Any, node: Node | None, note: Callable[[str], None]) -> A
         return leaf
     if not is_key(leaf):
         return _like(leaf, values)
-    words = _like(jax.random.key_data(leaf), values)
+    words = _like(jax.numpy.asarray(jax.random.key_data(leaf)), values)
     return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from pmap_compat import sharding
-from pmap_compat._tools.baseline.reading import read_pieces, to_host
+from pmap_compat._tools.baseline.reading import is_global, read_pieces, to_host
 from pmap_compat._tools.explain.survey import Leaf, Survey
 
 
@@ -62,7 +62,7 @@ def _identity(x: jax.Array) -> jax.Array:
 
 def _local_rows(value: Any, leaf: Leaf) -> np.ndarray:
     numbers = to_host(value, as_arguments=True)
-    if numbers is None or not getattr(value, "is_fully_addressable", True):
+    if numbers is None or is_global(value):
         raise ValueError("a value is a global array already, or no array at all")
     mapped = [axis for axis in leaf.placement if axis is not None]
     rows = np.moveaxis(numbers[1], mapped, range(len(mapped)))
