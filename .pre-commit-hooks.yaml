@@ -6,3 +6,11 @@
   types_or: [python, jupyter]
   require_serial: true
   minimum_pre_commit_version: "2.9.2"
+- id: pmap-compat-light
+  name: pmap-compat check
+  description: The same check with nothing installed, for pre-commit.ci. It needs python3 >= 3.10.
+  entry: .pre-commit-light.py
+  language: script
+  types_or: [python, jupyter]
+  require_serial: true
+  minimum_pre_commit_version: "2.9.2"

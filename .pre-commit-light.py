@@ -1,0 +1,8 @@
+#!/usr/bin/env python3
+"""`pmap-compat check` straight from this checkout. Installing the package would bring in JAX."""
+
+import sys
+
+from pmap_compat._tools.cli import main
+
+sys.exit(main(["check", *sys.argv[1:]]))
