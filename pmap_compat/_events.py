@@ -6,22 +6,37 @@ Callers test `listeners` first, and only off the fast path, so that nobody pays 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import opcode
 import os
+import re
 import sys
 import sysconfig
 import threading
 from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
 from typing import NamedTuple
 
+# Following one of these never changes the shape of a value.
 REMEDIES = {
-    "reshard": "place the argument first, with pmap_compat.shard or pmap_compat.replicate",
-    "row-read": "read the row with pmap_compat.unreplicate, or all rows with jax.device_get",
+    "reshard": (
+        "place the argument first, with jax.device_put(x, pmap_compat.sharding.FIRST_DIM) if its "
+        "first axis is mapped over all devices, or else pass jax.device_get(x)"
+    ),
+    "row-read": (
+        "write pmap_compat.unreplicate(x) for x[0], as `pmap-compat check --fix --from-report "
+        "FILE` does, and jax.device_get(x)[i] for other rows"
+    ),
     "mixed-placement": "bring the operands to the same devices with jax.device_put",
-    "nesting": "merge the axes with pmap_compat.flatten_axes, or use a shard_map with two axes",
+    "nesting": "write one shard_map over a mesh with two axes; `pmap-compat migrate` plans it",
     "oversubscription": "map over the devices, and over the remaining rows with jax.vmap",
     "removed-name": "run `pmap-compat check --fix`, which names the replacement",
-    "legacy-semantics": "keep pmap_compat.pmap here, or move to pmap_compat.explain's shard_map",
+    "legacy-semantics": "move the function to jit or shard_map; `pmap-compat migrate` plans it",
 }
+# These may come of the values that a dependency was given, and not of its own code.
+_CAUSED_BY_VALUES = ("reshard", "mixed-placement")
+# Modules that only wrap a user's function in a pmap, so that the call is the user's.
+_WRAPPERS = ("equinox._vmap_pmap", "equinox._module", "flax.nnx.transforms.", "flax.nnx.graph")
 
 
 class Event(NamedTuple):
@@ -30,6 +45,7 @@ class Event(NamedTuple):
     file: str  # the nearest caller outside jax and this package
     line: int
     nbytes: int
+    end: tuple[int, int] | None = None  # the line and UTF-8 column after a row read's expression
 
 
 class LegacyBehaviorError(RuntimeError):
@@ -52,7 +68,10 @@ _muting = _Muting()
 
 def emit(kind: str, subject: str, nbytes: int = 0) -> None:
     if listeners and not _muting.active:
-        event = Event(kind, subject, *_call_site(), nbytes)
+        frame = _call_site(kind)
+        code = frame.f_code
+        end = _expression_end(code, frame.f_lasti) if kind == "row-read" else None
+        event = Event(kind, subject, code.co_filename, frame.f_lineno, nbytes, end)
         for listener in tuple(listeners):
             listener(event)
 
@@ -80,29 +99,81 @@ def muted() -> Iterator[None]:
 
 
 def strict() -> contextlib.AbstractContextManager[None]:
-    """Raise `LegacyBehaviorError` wherever the shim would do what stock JAX does not.
+    """Raise an error wherever code relies on the legacy pmap, to keep migrated code migrated.
 
-    It holds for every thread until the block ends.
+    Inside the block, anything that would get an entry in the report of `pmap-compat run --report`
+    raises instead. That holds for every thread until the block ends. Calls of `jit` and of pmapped
+    functions are slower meanwhile, because each one is examined.
+
+    Returns:
+      A context manager. It takes no arguments, and does not itself call `install`.
+
+    Raises:
+      LegacyBehaviorError: Inside the block, at the first line that relies on the legacy pmap. The
+        message names that line and the change to make.
+
+    Example:
+      >>> import jax, numpy as np, pmap_compat
+      >>> double = pmap_compat.pmap(lambda x: 2 * x)
+      >>> on_one_device = jax.device_put(np.ones(8), jax.devices()[3])
+      >>> with pmap_compat.strict():
+      ...     double(np.ones(8)).shape  # Stock JAX accepts this argument too.
+      (8,)
+      >>> try:
+      ...     with pmap_compat.strict():
+      ...         double(on_one_device)  # Stock JAX would refuse to move this one.
+      ... except pmap_compat.LegacyBehaviorError as error:
+      ...     print("reshard" in str(error))
+      True
     """
     return listening(_refuse)
+
+
+def dependency(file: str) -> str | None:
+    """The installed package that holds `file`, by the name under which it is imported."""
+    found = re.search(r".*[/\\](?:site|dist)-packages[/\\](\w+)", file)
+    return found and found[1]
+
+
+def remedy(kind: str, file: str) -> str:
+    """What removes an event of this kind whose call site is in `file`."""
+    if (package := dependency(file)) is None:
+        return REMEDIES[kind]
+    otherwise = f", or before your code calls it, {REMEDIES[kind]}" * (kind in _CAUSED_BY_VALUES)
+    return f"upgrade {package}{otherwise}"
 
 
 def _refuse(event: Event) -> None:
     raise LegacyBehaviorError(
         f"{event.file}:{event.line}: {event.kind} ({event.subject}) relies on the legacy pmap, "
-        f"which strict mode forbids. To remove it, {REMEDIES[event.kind]}."
+        f"which strict mode forbids. To remove it, {remedy(event.kind, event.file)}."
     )
 
 
-def _call_site() -> tuple[str, int]:
+def _call_site(kind: str) -> FrameType:
+    wrappers = () if kind == "removed-name" else _WRAPPERS
     frame = sys._getframe()
-    while frame.f_back is not None and _is_plumbing(frame.f_code.co_filename, frame.f_globals):
+    while frame.f_back is not None and _is_plumbing(frame, wrappers):
         frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
+    return frame
 
 
-def _is_plumbing(file: str, namespace: dict[str, object]) -> bool:
-    package = str(namespace.get("__name__")).partition(".")[0]
+def _expression_end(code: CodeType, offset: int) -> tuple[int, int] | None:
+    """Where the running index or call ends. A loop over rows has no such expression."""
+    if sys.version_info < (3, 11):  # Older bytecode has no columns.
+        return None
+    instructions = code.co_code
+    while opcode.opname[instructions[offset]] == "CACHE":
+        offset -= 2
+    if not opcode.opname[instructions[offset]].startswith(("BINARY_", "CALL", "PRECALL")):
+        return None
+    _, line, _, column = next(itertools.islice(code.co_positions(), offset // 2, None))
+    return None if line is None or column is None else (line, column)
+
+
+def _is_plumbing(frame: FrameType, wrappers: tuple[str, ...]) -> bool:
+    file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+    package = module.partition(".")[0]
     if package in sys.stdlib_module_names and file.startswith((_STDLIB, "<frozen")):
         return True
-    return package in ("jax", "jaxlib") or file.startswith(_PACKAGE)
+    return package in ("jax", "jaxlib") or file.startswith(_PACKAGE) or module.startswith(wrappers)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,8 +20,8 @@ def map_file(path: Path) -> memoryview:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Give a file that takes the place of `path` only if the block completes."""
+def replacing(path: Path, confirm: Callable[[], None] = lambda: None) -> Iterator[BinaryIO]:
+    """Give a file that takes the place of `path` only if the block, then `confirm`, completes."""
     path = Path(os.path.realpath(path))
     temporary = path.with_name(f".pmap-compat-{os.urandom(6).hex()}.tmp")
     try:
@@ -30,7 +30,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         with contextlib.suppress(FileNotFoundError):
-            temporary.chmod(path.stat().st_mode)
+            status = path.stat()
+            if hasattr(os, "chown"):
+                with contextlib.suppress(OSError):  # only root may give a file away
+                    os.chown(temporary, status.st_uid, status.st_gid)
+            temporary.chmod(status.st_mode)
+        confirm()
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)

@@ -38,7 +38,8 @@ def _load(path: Path) -> Project | None:
     try:
         data = path.read_bytes()
         # A file with nothing for us needs no TOML parser, and its faults are not ours to report.
-        if not _MENTION.search(data.decode("utf-8-sig", "ignore").replace("\0", "")):
+        roughly = data.decode("utf-8-sig", "ignore").replace("\0", "").replace("\r", "\n")
+        if not _MENTION.search(roughly):
             return None
         table = _parse_toml(data.decode("utf-8-sig")).get("tool", {}).get("pmap-compat")
         return None if table is None else Project(path, _validated(table))

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import json
+import linecache
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,6 +14,7 @@ from typing import NamedTuple
 
 from pmap_compat import _events
 from pmap_compat._tools.files import printable, replacing, short_path
+from pmap_compat._tools.reads import Read
 from pmap_compat._tools.spool import Key, Spool, Tally
 
 TERMINAL = "-"
@@ -19,13 +23,16 @@ _FILE_SUFFIXES = (".json", ".txt", ".log", ".md")
 _PROGRAM_SUFFIXES = (".py", ".pyc", ".pyw", ".pyz", ".ipynb")
 
 
-class Row(NamedTuple):
+class Entry(NamedTuple):
     file: str
     line: int
     kind: str
     subject: str
     times: int
     nbytes: int
+    package: str | None  # the dependency that holds the call site
+    remedy: str
+    reads: list[Read]
 
 
 def reporting(folder: str) -> contextlib.AbstractContextManager[None]:
@@ -33,11 +40,35 @@ def reporting(folder: str) -> contextlib.AbstractContextManager[None]:
     spool = Spool(folder)
     tally = Tally(spool)
 
-    def count(event: _events.Event) -> None:
-        with spool.guard("add to the report"):
-            tally.add((event.file, event.line, event.kind, event.subject), event.nbytes)
+    @functools.cache
+    def read_at(file: str, line: int, column: int) -> Read | None:
+        return Read.at(linecache.getlines(file), line, column)
 
-    return _events.listening(count)
+    def add(event: _events.Event) -> None:
+        with spool.guard("add to the report"):
+            read = read_at(event.file, *event.end) if event.end else None
+            key = event.file, event.line, event.kind, event.subject, *(read or ())
+            tally.add(key, event.nbytes)
+
+    return _events.listening(add)
+
+
+def _entries(totals: Mapping[Key, tuple[int, int]], directory: str) -> Iterator[Entry]:
+    """One for each line, kind and subject, however many expressions on the line share it."""
+    for site, group in itertools.groupby(sorted(totals), lambda key: key[:4]):
+        (file, line, kind, subject), keys = site, list(group)
+        times, nbytes = map(sum, zip(*(totals[key] for key in keys)))
+        yield Entry(
+            short_path(file, directory),
+            line,
+            kind,
+            subject,
+            times,
+            nbytes,
+            package=_events.dependency(file),
+            remedy=_events.remedy(kind, file),
+            reads=[Read(*key[4:]) for key in keys if key[4:]],
+        )
 
 
 def is_report_name(word: str) -> bool:
@@ -71,14 +102,27 @@ def write_file(destination: str, text: str) -> None:
 
 
 class Report:
-    def __init__(self, totals: Mapping[Key, tuple[int, int]], directory: str, intact: bool) -> None:
-        self._rows = sorted(
-            Row(short_path(file, directory), line, kind, subject, *amounts)
-            for (file, line, kind, subject), amounts in totals.items()
-        )
+    def __init__(
+        self,
+        totals: Mapping[Key, tuple[int, int]],
+        directory: str,
+        intact: bool,
+        used_jax: bool = True,
+    ) -> None:
+        self._entries = sorted(_entries(totals, directory), key=lambda entry: entry[:4])
         self._intact = intact
-        self._warnings = [] if intact else ["some events could not be saved, and are missing"]
-        if not self._rows and _has_legacy_engine():
+        self._warnings = []
+        if not intact:
+            self._warnings.append(
+                "this report is incomplete: some events could not be saved, for the reason that "
+                "a process printed on standard error"
+            )
+        elif not self._entries and not used_jax:
+            self._warnings.append(
+                "no process that the launcher could watch imported jax, so this report says "
+                "nothing; if the program starts jobs elsewhere, start each with pmap-compat"
+            )
+        elif not self._entries and _has_legacy_engine():
             self._warnings.append(
                 "this JAX still has the legacy pmap, so the shim had nothing to do; make the "
                 "report on the JAX that you are moving to"
@@ -93,23 +137,26 @@ class Report:
             write_file(destination, self.json() if is_json else self.text())
         except OSError as error:
             return f"{self.text()}\nCannot write {destination}: {error.strerror}", False
-        summary = f"pmap-compat report: {len(self._rows)} finding(s), written to {destination}"
+        summary = f"pmap-compat report: {len(self._entries)} finding(s), written to {destination}"
         return "\n".join([summary, *self._warning_lines()]), self._intact
 
     def json(self) -> str:
         events = [
             {
-                "file": row.file,
-                "line": row.line,
-                "kind": row.kind,
-                "subject": row.subject,
-                "count": row.times,
-                "bytes": row.nbytes,
-                "remedy": _events.REMEDIES.get(row.kind),
+                "file": entry.file,
+                "line": entry.line,
+                "kind": entry.kind,
+                "subject": entry.subject,
+                "count": entry.times,
+                "bytes": entry.nbytes,
+                "remedy": entry.remedy,
+                "package": entry.package,
+                "reads": [read._asdict() for read in entry.reads],
             }
-            for row in self._rows
+            for entry in self._entries
         ]
-        return json.dumps({"version": 1, "events": events, "warnings": self._warnings}, indent=2)
+        status = {"warnings": self._warnings, "complete": self._intact}
+        return json.dumps({"version": 1, "events": events, **status}, indent=2)
 
     def text(self) -> str:
         return "\n".join([*self._findings(), *self._warning_lines()])
@@ -118,22 +165,30 @@ class Report:
         return [f"Warning: {warning}." for warning in self._warnings]
 
     def _findings(self) -> Iterator[str]:
-        if not self._rows:
-            yield "pmap-compat report: the shim did nothing that stock JAX would not."
+        if not self._entries:
+            verdict = "the shim did nothing that stock JAX would not"
+            yield f"pmap-compat report: {'no entries' if self._warnings else verdict}."
             return
         yield "pmap-compat report: what the shim did that stock JAX would not"
         table = [["call site", "kind", "subject", "count", "bytes"]]
-        for row in self._rows:
-            size = f"{row.nbytes:,}" if row.nbytes else ""
-            cells = f"{row.file}:{row.line}", row.kind, row.subject, f"{row.times:,}", size
+        for entry in self._entries:
+            size = f"{entry.nbytes:,}" if entry.nbytes else ""
+            cells = (
+                f"{entry.file}:{entry.line}",
+                entry.kind,
+                entry.subject,
+                f"{entry.times:,}",
+                size,
+            )
             table.append([printable(cell) for cell in cells])
         widths = [max(map(len, column)) for column in zip(*table)]
         for line in table:
             padded = (f"{cell:{side}{width}}" for cell, side, width in zip(line, "<<<>>", widths))
             yield f"  {'  '.join(padded)}".rstrip()
         yield "To remove them:"
-        kinds = {row.kind for row in self._rows}
-        yield from (f"  {kind}: {how}" for kind, how in _events.REMEDIES.items() if kind in kinds)
+        remedies = {(entry.package or "", entry.kind, entry.remedy) for entry in self._entries}
+        for package, kind, how in sorted(remedies):
+            yield f"  {kind} in {package}: {how}" if package else f"  {kind}: {how}"
 
 
 def _has_legacy_engine() -> bool:

@@ -47,6 +47,13 @@ def test_options_go_on_either_side_of_the_baseline(line):
     assert (args.baseline, args.rtol, args.program) == ("base", 0.5, ["--", "train.py", "x"])
 
 
+@pytest.mark.parametrize("command", ["run", "check", "rule"])
+def test_help_ends_with_an_example(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert capsys.readouterr().out.splitlines()[-1].startswith(f"  pmap-compat {command} ")
+
+
 def test_all_calls_can_be_recorded():
     assert parse(record, "base --max-calls all train.py").max_calls is None
 

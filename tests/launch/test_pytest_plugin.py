@@ -93,3 +93,18 @@ def test_a_wrong_call_is_a_usage_error(words, message, tmp_path):
     result = run_pytest(tmp_path, *words.split())
     assert result.returncode == pytest.ExitCode.USAGE_ERROR
     assert message in result.stderr
+
+
+@needs_new_jax
+@pytest.mark.parametrize(
+    ("file", "source"),
+    [
+        ("conftest.py", "from jax import tree_map"),
+        ("test_import.py", "from jax import tree_map"),
+        ("test_call.py", "import jax\ndef test_old(): jax.tree_map"),
+    ],
+)
+def test_a_session_that_dies_on_a_removed_name_names_the_option(file, source, tmp_path):
+    write(tmp_path / file, source)
+    result = run_pytest(tmp_path, "--pmap-compat")
+    assert result.returncode and "--pmap-written-for 0.4.38" in result.stdout + result.stderr

@@ -77,3 +77,35 @@ def test_strict_stops_a_legacy_program_and_the_report_names_the_line(tmp_path):
     assert "LegacyBehaviorError" in failure
     assert "train.py:2" in report and "removed-name" in report
     assert (tmp_path / "train.py").read_text() == source
+
+
+def test_a_child_that_cannot_see_the_spool_makes_the_report_incomplete(tmp_path):
+    write(
+        tmp_path / "main.py",
+        """
+        import json, os, subprocess, sys
+        spool = json.loads(os.environ["PMAP_COMPAT_LAUNCH"])["report_spool"]
+        os.rename(spool, spool + "-hidden")  # as on another host
+        code = "from pmap_compat._events import emit; emit('nesting', 'f'); emit('nesting', 'f')"
+        subprocess.run([sys.executable, "-c", code], check=True)
+        os.rename(spool + "-hidden", spool)
+        """,
+    )
+    result = cli(tmp_path, "run", "--report", "main.py")
+    assert result.returncode == 2 and "report is incomplete" in result.stderr
+    assert result.stderr.count("set TMPDIR") == 1 and "did nothing" not in result.stderr
+    assert os.listdir(tmp_path) == ["main.py"]
+
+
+def test_a_run_that_never_imported_jax_is_not_called_clean():
+    text = Report({}, ".", intact=True, used_jax=False).text()
+    assert "says nothing" in text and "did nothing" not in text
+
+
+def test_the_remedy_inside_a_dependency_is_to_upgrade_it():
+    files = "/work/.venv/lib/site-packages/flax/jax_utils.py", "/work/train.py"
+    report = Report({(file, 1, "row-read", "x[i]"): (1, 0) for file in files}, "/work", True)
+    theirs, ours = json.loads(report.json())["events"]
+    assert (theirs["package"], theirs["remedy"]) == ("flax", "upgrade flax")
+    assert (ours["package"], ours["remedy"]) == (None, _events.REMEDIES["row-read"])
+    assert "row-read in flax: upgrade flax" in report.text()

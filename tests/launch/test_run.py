@@ -5,10 +5,12 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import venv
 
 import pytest
 
+from pmap_compat._tools.launch.settings import STARTUP_FOLDER
 from tests.launch.commands import (
     LAUNCHER,
     TIME_LIMIT,
@@ -75,8 +77,8 @@ os.execv(sys.argv[1], sys.argv[1:])
 
 
 @contextlib.contextmanager
-def waiting_program(folder, words, stdin=subprocess.DEVNULL):
-    write(folder / "wait.py", WAITER)
+def waiting_program(folder, words, stdin=subprocess.DEVNULL, source=WAITER):
+    write(folder / "wait.py", source)
     with subprocess.Popen(
         [sys.executable, "-c", SHELL, *LAUNCHER, *words, "wait.py"],
         cwd=folder,
@@ -91,7 +93,8 @@ def waiting_program(folder, words, stdin=subprocess.DEVNULL):
             assert process.stdout.readline() == "ready\n"
             yield process
         finally:
-            process.kill()
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)  # the group that it was given above
 
 
 @posix_only
@@ -104,6 +107,32 @@ def test_a_signal_to_the_launcher_ends_both(mode, number, tmp_path):
     assert process.returncode == -number
     assert ("cleaned up" in output) == (number == signal.SIGINT)
     assert "pmap_compat" not in errors
+
+
+COUNTER = """
+    import os, signal
+    signal.alarm(60)
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    signal.set_wakeup_fd(writing)  # a byte for each delivery, however close together they come
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.signal(signal.SIGUSR1, lambda *_: None)
+    print("ready", flush=True)
+    while True:
+        print(signal.Signals(os.read(reading, 1)[0]).name, flush=True)
+"""
+
+
+@posix_only
+def test_each_signal_arrives_once_whether_sent_to_the_group_or_to_the_launcher(tmp_path):
+    with waiting_program(tmp_path, ["run", "--report"], source=COUNTER) as process:
+        os.killpg(process.pid, signal.SIGTERM)
+        assert process.stdout.readline() == "SIGTERM\n"
+        time.sleep(0.5)  # for a second delivery to come first
+        process.send_signal(signal.SIGUSR1)
+        assert process.stdout.readline() == "SIGUSR1\n"
+        process.send_signal(signal.SIGTERM)
+        assert process.stdout.readline() == "SIGTERM\n"
 
 
 @posix_only
@@ -130,7 +159,7 @@ def test_the_users_own_sitecustomize_still_runs(tmp_path):
 @posix_only
 def test_a_child_interpreter_without_the_package_is_unharmed(tmp_path):
     venv.create(tmp_path / "bare", symlinks=True)
-    write(
+    main = write(
         tmp_path / "main.py",
         """
         import os, subprocess
@@ -141,6 +170,33 @@ def test_a_child_interpreter_without_the_package_is_unharmed(tmp_path):
     )
     result = cli(tmp_path, "run", "main.py")
     assert (result.stdout, result.stderr) == ("False\n", "")
+    write(tmp_path / "jax.py", "")
+    main.write_text(main.read_text().replace("import sys;", "import sys, jax;"))
+    result = cli(tmp_path, "run", "--report", "main.py")
+    assert (result.returncode, result.stdout) == (2, "False\n")
+    assert "uses JAX as it is" in result.stderr and "report is incomplete" in result.stderr
+
+
+def test_a_start_up_error_stops_the_program(tmp_path):
+    write(tmp_path / "main.py", "print('ran')")
+    settings = '{"install": true, "written_for": "soon"}'
+    python = [sys.executable, "main.py"]
+    result = execute(python, tmp_path, path=[STARTUP_FOLDER], PMAP_COMPAT_LAUNCH=settings)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "'soon'" in result.stderr and "the program was not started" in result.stderr
+
+
+@needs_new_jax
+@pytest.mark.parametrize(
+    "ending",
+    ["sys.excepthook = print; jax.tree_map", "try: jax.tree_map\nexcept Exception: sys.exit(1)"],
+    ids=["uncaught", "handled"],
+)
+def test_a_program_that_dies_on_a_removed_name_ends_with_the_option(ending, tmp_path):
+    start = "import atexit, sys, jax\natexit.register(print, 'bye', file=sys.stderr)\n"
+    write(tmp_path / "main.py", start + ending)
+    result = cli(tmp_path, "run", "main.py")
+    assert result.returncode == 1 and "--written-for 0.4.38" in result.stderr.partition("bye")[2]
 
 
 @needs_new_jax

@@ -146,25 +146,14 @@ def test_progress_shows_only_on_a_long_scan(monkeypatch, capsys):
     assert capsys.readouterr().err == "checked 1 of 3 files\n"
 
 
-def test_installed_names_the_remedy(project, cli):
-    sources = {
-        "a": "jax.device_put_replicated",
-        "b": "jax.tree_map, jax.sharding.PmapSharding",
-        "c": "jax.interpreters.pxla.Chunked, jax.tree_map",
-        "d": "jax.pmap",
-        "e": "jax.jit",
-    }
-    for name, source in sources.items():
-        project(f"site/{name}.py", f"import jax\n{source}")
-        project(f"site/{name}_test.py", "import jax\njax.interpreters.pxla.Chunked")
-        project(f"site/{name}-1.2.dist-info/METADATA", f"Name: {name}\nVersion: 1.2\n")
-        project(f"site/{name}-1.2.dist-info/RECORD", f"{name}.py,,\n{name}_test.py,,\n")
-    project("site/half-1.dist-info/RECORD", "")
-    status, out, _ = cli("check", "--installed", "site", "--format", "json")
-    verdicts = {d["name"]: d["covered_by"] for d in json.loads(out)["distributions"]}
-    assert status == 1
-    assert verdicts == {"a": "run", "b": "run --aliases", "c": "upgrade", "d": "run"}
-    assert cli("check", "--installed", "site")[1].startswith("a 1.2: `pmap-compat run` covers")
+def test_a_module_that_a_test_patches_keeps_jax_pmap(project, cli):
+    project("pyproject.toml", "")
+    project("tests/test_agent.py", "import chex\nfrom app import agent\nwith chex.fake_pmap(): ...")
+    project("app/agent.py", "from . import learner")
+    patched, other = project("app/learner.py", LEGACY), project("app/other.py", LEGACY)
+    status, out, _ = cli("check", "--fix", "app/learner.py", "app/other.py")
+    assert (status, patched.read_text(), other.read_text()) == (1, LEGACY, FIXED)
+    assert "tests/test_agent.py replaces jax.pmap" in out
 
 
 @pytest.mark.parametrize("code", RULES)

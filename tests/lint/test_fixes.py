@@ -42,6 +42,49 @@ SAFE = {
     ),
     "from jax import *\npmap(f)": "from jax import *\nimport pmap_compat\npmap_compat.pmap(f)",
     "import jax\njax.tree_map(f, x)": "import jax\njax.tree_util.tree_map(f, x)",
+    "import jax as j\nj.tree_map, getattr(j, 'tree_leaves')": (
+        "import jax as j\nj.tree_util.tree_map, j.tree_util.tree_leaves"
+    ),
+    "from jax import *\ntree_map": "from jax import *\nimport jax\njax.tree_util.tree_map",
+    "from jax import tree_map as m, tree_leaves": (
+        "from jax.tree_util import tree_map as m, tree_leaves"
+    ),
+    "from jax import jit, pmap, tree_map\n": (
+        f"from jax import jit\n{OURS}\nfrom jax.tree_util import tree_map\n"
+    ),
+    "from jax import pmap, tree_map\n": f"{OURS}\nfrom jax.tree_util import tree_map\n",
+    "from jax.core import get_aval": "from jax import typeof as get_aval",
+    "from jax.core import Tracer, Var": (
+        "from jax.core import Tracer\nfrom jax.extend.core import Var"
+    ),
+    "import jax\ndef f(): jax.core.Var, jax.core.Literal": (
+        "import jax\nimport jax.extend.core\ndef f(): jax.extend.core.Var, jax.extend.core.Literal"
+    ),
+    "from jax import core\ncore.Var.__name__": (
+        "from jax import core\nimport jax.extend.core\njax.extend.core.Var.__name__"
+    ),
+    "import jax\ndef f():\n  jax.jit\n  import jax.core as c\n  c.Var": (
+        "import jax\nimport jax.extend.core\n"
+        "def f():\n  jax.jit\n  import jax.core as c\n  jax.extend.core.Var"
+    ),
+    "import jax\nfrom jax import core\njax.pmap, core.get_aval": (
+        "import jax\nimport pmap_compat\nfrom jax import core\npmap_compat.pmap, jax.typeof"
+    ),
+    "from jax.config import config\nconfig.update": "from jax import config\nconfig.update",
+    "from jax import jit, linear_util as lu\nlu.wrap_init": (
+        "from jax import jit\nfrom jax.extend import linear_util as lu\nlu.wrap_init"
+    ),
+    "from jax.linear_util import *": "from jax.extend.linear_util import *",
+    "import os, jax.linear_util as lu": "import os, jax.extend.linear_util as lu",
+    "import jax.linear_util\njax.linear_util.cache": (
+        "import jax.extend.linear_util\njax.extend.linear_util.cache"
+    ),
+    "import jax\njax.partial(f)": "import jax\nimport functools\nfunctools.partial(f)",
+    "import jax.numpy as jnp\njnp.product(x)": "import jax.numpy as jnp\njnp.prod(x)",
+    "from jax.lib import xla_bridge\nxla_bridge.get_backend()": (
+        "import jax.extend.backend\njax.extend.backend.get_backend()"
+    ),
+    "import jax.util\njax.util.partial": "import jax\nimport functools\nfunctools.partial",
     "from jax import pmap as p  # why\np(f)": f"{OURS} as p  # why\np(f)",
     "from jax import jit, pmap\n": f"from jax import jit\n{OURS}\n",
     "from jax import pmap, jit  # why\n": f"from jax import jit  # why\n{OURS}\n",
@@ -55,7 +98,7 @@ SAFE = {
     "from jax import (jit,  # a\n  pmap,  # b\n)": f"from jax import (jit,  # a\n  # b\n)\n{OURS}",
     "from jax import (jit, pmap,\n  vmap)": f"from jax import (jit,\n  vmap)\n{OURS}",
 }
-PRELUDE = "import jax\nimport pmap_compat\ny = pmap_compat.pmap(f)(x)\n"
+PRELUDE = "import jax\nimport pmap_compat\nf = g = lambda v: v.sum()\ny = pmap_compat.pmap(f)(x)\n"
 UNSAFE = {
     "print(y[0], f'{y[0]:.2f}')": (
         "print(pmap_compat.unreplicate(y), f'{pmap_compat.unreplicate(y):.2f}')"
@@ -63,6 +106,11 @@ UNSAFE = {
     "jax.tree.map(lambda a: a[0], y)": "pmap_compat.unreplicate(y)",
     "jax.pmap(g)(y[0])[0]": (
         "pmap_compat.unreplicate(pmap_compat.pmap(g)(pmap_compat.unreplicate(y)))"
+    ),
+    "def h(x):\n  a, b = jax.value_and_grad(f)(x)\n  return b, {'a': jax.lax.pmean(a, 'i')}\n"
+    "b, m = pmap_compat.pmap(h)(x)\nm['a'][0]": (
+        "def h(x):\n  a, b = jax.value_and_grad(f)(x)\n  return b, {'a': jax.lax.pmean(a, 'i')}\n"
+        "b, m = pmap_compat.pmap(h)(x)\npmap_compat.unreplicate(m['a'])"
     ),
     "not(y)[0]": "not pmap_compat.unreplicate(y)",
     "jax.config.update('jax_pmap_shmap_merge', False)\nz": "z",
@@ -90,8 +138,12 @@ def test_unsafe_fix(before, after):
     "source",
     [
         "f'{y[0]=}'",
-        "y[0], y[1]",
-        "y[0][2]",
+        "from steps import step\nr = pmap_compat.pmap(step)(x)\nr[0]",
+        "r = pmap_compat.pmap(lambda x: Pair(x, x))(x)\nr[0]",
+        "r = pmap_compat.pmap(lambda x: jax.numpy.linalg.qr(x))(x)\nr[0]",
+        "r = pmap_compat.pmap(lambda x: jax.lax.psum(x, 'i'))(x)\nr[0]",
+        "@pmap_compat.pmap\n@with_aux\ndef h(x): return x + 1\nh(x)[0]",
+        "from flax import nnx\nnnx.pmap(f)",
         "if a: y = [1]\ny[0]",
         "jax.tree.map(\n  lambda a: a[0],  # why\n  y)",
         "jax.config.update('jax_pmap_shmap_merge', choose())",

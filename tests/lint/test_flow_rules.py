@@ -2,13 +2,16 @@
 
 import pytest
 
-from tests.lint.helpers import assert_finds_marked
+from tests.lint.helpers import assert_finds_marked, findings
 
 IMPORTS = """\
 import jax, operator, pmap_compat, numpy as np, jax.numpy as jnp
 from functools import partial
 from jax.experimental import multihost_utils as mu
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+import equinox as eqx
+from flax import nnx
+mapper = jax.pmap
 """
 NESTED = [
     "jax.pmap(jax.pmap(f, 'j'), 'i') #!",
@@ -20,12 +23,16 @@ NESTED = [
     "jax.pmap(f)(jax.pmap(g)(x))\njax.pmap(jax.vmap(f))\njax.vmap(jax.pmap(f))",
     "def f(x): return f(x)\nf = jax.pmap(f)",
     "pmap_compat.pmap(pmap_compat.pmap(f))",
+    "eqx.filter_pmap(nnx.pmap(f)) #!",
     "def f(x): ...\nfor n in y:\n  g = jax.pmap(f)",
     "def f(x): ...\nif a:\n  f = jax.pmap(f)\nelse:\n  f = jax.pmap(f, 'i')",
     "class A:\n  def __init__(self):\n    self.f = jax.pmap(self.f)\n  def f(self, x): ...",
 ]
 FIRST_ROW = [
     "jax.pmap(f)(x)[0] #!",
+    "eqx.filter_pmap(f)(x)[0] #!\nnnx.pmap(f, out_axes=None)(x)[0]",
+    "@eqx.filter_pmap(axis_name='i')\ndef f(x): ...\nf(x)[0] #!",
+    "@nnx.pmap(in_axes=(None, 0))\ndef f(m, x): return m, x\nf(m, x)[0]\nf(m, x)[1][0] #!",
     "y = pmap_compat.pmap(f)(x)\ny[0] #!\ny[0, ...] #!\ny[0, 1]\ny[1:]\ny.shape[0]\nx[0]",
     "@jax.pmap\ndef f(x): ...\nstate, m = f(x)\nm['loss'][0] #!\nstate.step[0] #!",
     "y = jax.device_put_replicated(x, d)\njax.tree.map(lambda a: a[0], y) #!",
@@ -102,3 +109,8 @@ def test_rule(code, source):
 )
 def test_endless_chains_are_given_up(chain):
     assert_finds_marked("PM007", f"{IMPORTS}x0 = jax.pmap(h)(x)\n{chain}")
+
+
+@pytest.mark.parametrize("source", [MANUAL_SHARDING[0], STITCHING[0]])
+def test_a_file_without_pmap_is_left_alone(source):
+    assert findings(IMPORTS.replace("jax.pmap", "jax.jit") + source) == []

@@ -7,6 +7,7 @@ from tests.lint.helpers import assert_finds_marked, findings
 STOCK_PMAP = [
     "import jax\njax.pmap(f) #!",
     "import jax as j\nj.pmap(f) #!",
+    "import equinox as eqx\nfrom flax import nnx\neqx.filter_pmap(f) #!\nnnx.pmap(f) #!\nnnx.jit",
     "import jax.numpy\njax.pmap(f) #!",
     "from jax import pmap as p #!\np(f) #!",
     "from jax import *\npmap(f) #!",
@@ -57,7 +58,7 @@ PMAP_SHARDING = [
 INTERNALS = [
     "from jax.interpreters.pxla import xla_pmap_p #!",
     "from jax.extend.core import primitives\nprimitives.xla_pmap_p #!\nprimitives.add_p",
-    "from jax.interpreters import pxla\npxla.ShardingSpec #!\npxla.thread_resources",
+    "from jax.interpreters import pxla\npxla.ShardingSpec #!\npxla.nonesuch",
     "import jax\nfrom mine import pxla\npxla.Chunked",
 ]
 OPTION = [
@@ -73,10 +74,31 @@ OPTION = [
 ]
 MOVED = [
     "import jax\njax.tree_map(f, x) #!\njax.tree.map(f, x)\njax.tree_util.tree_map(f, x)",
+    "import jax\nm = jax.tree_map #!\nm.__name__",
     "from jax import core\ncore.DropVar #!\ncore.Tracer",
     "import jax\njax.typeof if hasattr(jax, 'typeof') else jax.core.get_aval",
     "import jax\njax.core.get_aval if hasattr(jax, 'typeof') else None #!",
+    "import jax\ndef f(x):\n  if hasattr(jax, 'typeof'): return 1\n  return jax.core.get_aval(x)",
+    "import jax\nOLD = jax.__version_info__ < (0, 6)\nif OLD: jax.tree_map\nelse: jax.tree_map #!",
+    "import jax\nif jax.__version_info__ < (0, 99): jax.tree_map #!",
+    "import jax\nif jax.__version__ < '0.6.0': jax.tree_map #!",  # as text, 0.12 is less
+    "import jax\nif Version('0.6') > Version(jax.__version__): jax.tree_map",
+    "import typing\nif typing.TYPE_CHECKING:\n  from jax.core import Var",
+    "try: from jax.core import Var\nexcept ImportError: from jax import tree_map #!",
+    "try: from jax import tree_map #!\nexcept ImportError: raise SystemExit('install JAX')",
+    "try: from jax import core\nexcept ImportError: ...\ncore.Var #!",
+    "import jax\ntry:\n  def f(): jax.tree_map #!\nexcept AttributeError: ...",
+    "import jax, contextlib\nwith contextlib.suppress(AttributeError): jax.tree_map",
     "try: from jax.extend.core import Var\nexcept ImportError: from jax.core import Var",
+]
+REMOVED = [
+    "import jax.numpy as jnp\njnp.clip(x, a_min=0) #!\njnp.clip(x, min=0)\nclip(x, a_min=0)",
+    "import functools, jax\nfunctools.partial(jax.numpy.clip, a_max=1) #!",
+    "import jax\njax.sharding.PositionalSharding(d).replicate() #!",
+    "import jax.util #!\njax.util.safe_map #!",
+    "import jax\nx.device_buffers[0] #!\nself.device_buffers",
+    "import jax\njax.config.update('jax_spmd_mode', 'allow_all') #!",
+    "try: import jax.util\nexcept ImportError: ...",
 ]
 CASES = {
     "PM001": STOCK_PMAP,
@@ -85,6 +107,7 @@ CASES = {
     "PM004": INTERNALS,
     "PM005": OPTION,
     "PM011": MOVED,
+    "PM012": REMOVED,
 }
 
 

@@ -7,7 +7,8 @@ import os
 import sys
 from pathlib import Path
 
-from pmap_compat._tools.lint import output
+from pmap_compat._tools.cli._help import end_with_example
+from pmap_compat._tools.lint import observed, output
 from pmap_compat._tools.lint.rules import RULES, codes
 from pmap_compat._tools.lint.scan import Action, scan
 from pmap_compat._tools.lint.settings import SettingsFinder
@@ -16,22 +17,29 @@ from pmap_compat._tools.project import UsageError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = (
+    note = (
         "Exit status: 0 clean, 1 findings left, 2 a wrong call or a file that could not be "
         "checked. `pmap-compat rule` lists the rules."
     )
+    end_with_example(parser, "check --fix --from-report report.json src", note)
     add = parser.add_argument
     add("paths", nargs="*", type=Path, metavar="PATH", help="files or folders (default: here)")
     add("--fix", action="store_true", help="make the safe rewrites")
     add("--diff", action="store_true", help="show the rewrites as a patch, and change nothing")
     add("--unsafe-fixes", action="store_true", help="add the rewrites that rest on a guess")
+    add(
+        "--from-report",
+        type=Path,
+        metavar="FILE",
+        help="also find the row reads that `run --report FILE` saw; --fix rewrites them",
+    )
     add("--select", action="append", metavar="CODES", help="only these rules, comma-separated")
     add("--ignore", action="append", metavar="CODES", help="not these rules")
     add("--format", choices=list(output.WRITERS), default="text", help="(default: text)")
     add(
         "--installed",
         action="store_true",
-        help="list the installed packages that use removed names; a PATH is a site-packages folder",
+        help="say what each installed package needs on this JAX; a PATH is a site-packages folder",
     )
 
 
@@ -57,24 +65,26 @@ def _check_sources(args: argparse.Namespace) -> int:
         raise UsageError(f"--diff prints a patch, so it cannot go with --format {args.format}")
     action: Action = "diff" if args.diff else "fix" if args.fix else "check"
     settings = SettingsFinder(_codes(args.select), _codes(args.ignore) or frozenset())
-    report = scan(args.paths or [Path()], settings, action, args.unsafe_fixes)
+    run = observed.load(args.from_report) if args.from_report else None
+    report = scan(args.paths or [Path()], settings, action, args.unsafe_fixes, run)
     (output.write_diff if args.diff else output.WRITERS[args.format])(report)
     return 2 if report.errors else int(bool(report.findings or report.diff))
 
 
 def _check_installed(args: argparse.Namespace) -> int:
-    from pmap_compat._tools.lint import installed  # importlib.metadata is slow to import
-
-    if args.fix or args.diff or args.unsafe_fixes:
+    if args.fix or args.diff or args.unsafe_fixes or args.from_report:
         raise UsageError("--installed only reports: it never rewrites installed packages")
     if args.format == "github":
         raise UsageError("--installed has no lines to annotate; use --format text or json")
     selected = (_codes(args.select) or frozenset(RULES)) - (_codes(args.ignore) or frozenset())
-    survey = installed.survey(args.paths, selected)
-    if args.paths and not survey.packages:
+    # Late, because they import jax.
+    from pmap_compat._tools.lint.installed import output, survey
+
+    found = survey.survey(args.paths, selected)
+    if args.paths and not found.packages:
         raise UsageError("found no packages: with --installed, a PATH is a site-packages folder")
-    (installed.write_json if args.format == "json" else installed.write_text)(survey)
-    return 2 if survey.errors else int(bool(survey.affected))
+    (output.write_json if args.format == "json" else output.write_text)(found)
+    return 2 if found.errors else int(bool(found.affected or found.too_old or found.unlisted))
 
 
 def _codes(options: list[str] | None) -> frozenset[str] | None:

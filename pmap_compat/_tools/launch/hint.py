@@ -8,6 +8,7 @@ import sys
 from typing import NoReturn
 
 from pmap_compat import _older
+from pmap_compat._tools.launch.settings import Settings
 
 
 def hint_at_exit() -> None:
@@ -35,7 +36,12 @@ def hint_at_exit() -> None:
 
 
 def hint(error: BaseException | None) -> str | None:
-    if not isinstance(error, Exception) or "jax" not in sys.modules:
+    if not isinstance(error, Exception) or "jaxlib" not in sys.modules:
         return None
     advice = _older.hint(error)
-    return advice and f"pmap-compat: {advice}"
+    # If the option that it names is in force already, the cause lies elsewhere.
+    version = Settings.inherited().written_for
+    in_force = "`pmap-compat run` restores", f"--written-for {version}` restores"
+    return (
+        None if not advice or any(way in advice for way in in_force) else f"pmap-compat: {advice}"
+    )

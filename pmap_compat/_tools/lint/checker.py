@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from pmap_compat._tools.lint.analysis.context import Context
 from pmap_compat._tools.lint.analysis.module import Module
 from pmap_compat._tools.lint.errors import SourceError
 from pmap_compat._tools.lint.files.document import Document
@@ -19,21 +20,25 @@ from pmap_compat._tools.lint.findings import Finding, Match, Rule
 from pmap_compat._tools.lint.fixing.plan import can_apply, plan
 from pmap_compat._tools.lint.rules import RULES
 from pmap_compat._tools.lint.suppression import Suppressions
-from pmap_compat._tools.lint.text import parse
+from pmap_compat._tools.lint.text import moved, parse
 
 # No rule can match a file that has none of these.
-_SUBJECT = re.compile("jax|pmap_compat|JAX_PMAP_|addressable_shards")
+_SUBJECT = re.compile("jax|pmap|JAX_PMAP_")
+_ALONE = Context()
 _MOST_PASSES = 20  # one for each level at which fixes lie inside one another
 
 
 class _Scan:
-    def __init__(self, path: Path, data: bytes, codes: Collection[str]) -> None:
+    def __init__(self, path: Path, data: bytes, codes: Collection[str], context: Context) -> None:
         self.document: Document = Notebook(data) if is_notebook(path) else PythonFile(data)
         root = parse(self.document.text.code)
         self.matches: list[tuple[Rule, Match]] = []
-        if not _SUBJECT.search(self.document.text.code):
+        if not context.reads and not _SUBJECT.search(self.document.text.code):
             return
-        self.module = module = Module(self.document.text, root)
+        is_exporting = is_notebook(path) or path.name == "__init__.py"
+        self.module = module = Module(
+            self.document.text, root, context._replace(is_exporting=is_exporting)
+        )
         suppressions, ignored_fixes, found = Suppressions(module), set(), []
         for rule in (rule for rule in RULES.values() if rule.code in codes):
             for match in rule.find(module):
@@ -54,7 +59,6 @@ class _Scan:
                 match.changed,
                 match.advice,
                 ("safe" if match.safe else "unsafe") if match.fix else None,
-                match.removal,
             ): None
             for rule, match in self.matches
         }
@@ -75,31 +79,39 @@ def _paused_collector() -> Iterator[None]:
             gc.enable()
 
 
-def check(path: Path, data: bytes, codes: Collection[str]) -> list[Finding]:
+def analyse(data: bytes, context: Context = _ALONE) -> Module:
+    """Of a Python file, for questions that no rule asks."""
     with _paused_collector():
-        return _Scan(path, data, codes).findings()
+        text = PythonFile(data).text
+        return Module(text, parse(text.code), context)
+
+
+def check(
+    path: Path, data: bytes, codes: Collection[str], context: Context = _ALONE
+) -> list[Finding]:
+    with _paused_collector():
+        return _Scan(path, data, codes, context).findings()
 
 
 def fix(
-    path: Path, data: bytes, codes: Collection[str], *, unsafe: bool
+    path: Path, data: bytes, codes: Collection[str], context: Context = _ALONE, *, unsafe: bool
 ) -> tuple[bytes, int, list[Finding]]:
     """The fixed contents, which have been parsed again; how many findings went; those left."""
-    # Elsewhere, magics or other modules may use an `import jax` that looks unused.
-    drop_unused_import = not is_notebook(path) and path.name != "__init__.py"
     with _paused_collector():
-        scan = _Scan(path, data, codes)
+        scan = _Scan(path, data, codes, context)
         found = len(scan.findings())
         for _ in range(_MOST_PASSES):
             fixes = [m.fix for _, m in scan.matches if m.fix and (m.safe or unsafe)]
             if not fixes:
                 left = scan.findings()
                 return data, max(found - len(left), 0), left
-            edits = plan(scan.module, fixes, drop_unused_import=drop_unused_import)
+            edits = plan(scan.module, fixes)
             if any(before.end > after.start for before, after in itertools.pairwise(edits)):
                 raise SourceError("not fixed: two fixes overlap; make one of them by hand")
             data = scan.document.edited(edits)
+            context = context._replace(reads=frozenset(moved(context.reads, edits)))
             try:
-                scan = _Scan(path, data, codes)
+                scan = _Scan(path, data, codes, context)
             except SourceError as error:
                 raise SourceError(f"not fixed: the result would be broken ({error})") from None
     raise SourceError(f"not fixed: its fixes lie more than {_MOST_PASSES} deep in one another")

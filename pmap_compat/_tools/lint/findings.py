@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import enum
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,21 +18,25 @@ class UseOurs:
     node: ast.expr
     name: str
     argument: ast.expr | None = None
+    options: str = ""  # what follows the argument, such as ", axis=1"
 
 
 @dataclass(frozen=True)
-class ImportOurs:
-    """Take one name of a `from jax import ...` from pmap_compat instead."""
+class Reimport:
+    """Bind the same name to the dotted name `target`, or with None, import it no more."""
 
     node: ast.alias
+    target: str | None
 
 
 @dataclass(frozen=True)
 class Respell:
-    """Replace the last part of a dotted name."""
+    """Replace `node` by `spelling`, and `import <module>` after each of the statements `after`."""
 
-    node: ast.Attribute
-    attribute: str
+    node: ast.expr
+    spelling: str
+    module: str = ""
+    after: tuple[ast.stmt, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -41,24 +44,7 @@ class Remove:
     node: ast.stmt
 
 
-Fix = UseOurs | ImportOurs | Respell | Remove
-
-
-class Remedy(enum.IntEnum):
-    """The least that makes code with a removed name run unedited."""
-
-    RUN = 1
-    ALIASES = 2
-    UPGRADE = 3
-
-    @property
-    def label(self) -> str:
-        return {"RUN": "run", "ALIASES": "run --aliases", "UPGRADE": "upgrade"}[self.name]
-
-
-class Removal(NamedTuple):
-    name: str
-    remedy: Remedy
+Fix = UseOurs | Reimport | Respell | Remove
 
 
 class Match(NamedTuple):
@@ -69,7 +55,6 @@ class Match(NamedTuple):
     advice: str
     fix: Fix | None = None
     safe: bool = False
-    removal: Removal | None = None
     imported_by: ast.alias | None = None
 
 
@@ -89,4 +74,3 @@ class Finding(NamedTuple):
     changed: str
     advice: str
     fix: str | None  # "safe" or "unsafe"
-    removal: Removal | None

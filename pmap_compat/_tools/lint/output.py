@@ -7,9 +7,11 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+from pmap_compat._errors import count
+from pmap_compat._tools.files import printable
 from pmap_compat._tools.lint.findings import Finding
 from pmap_compat._tools.lint.scan import Report
-from pmap_compat._tools.lint.terminal import counted, printable, write_error, write_line
+from pmap_compat._tools.lint.terminal import write_error, write_line
 
 
 def write_text(report: Report) -> None:
@@ -18,7 +20,7 @@ def write_text(report: Report) -> None:
         place = f"{path}:cell {cell}" if cell else f"{path}"
         fix = {"safe": " [--fix]", "unsafe": " [--unsafe-fixes]", None: ""}[finding.fix]
         write_line(f"{place}:{line}:{column}: {finding.rule.code} {_message(finding)}{fix}")
-    write_errors(report.errors)
+    _write_problems(report)
     write_line(_summary(report, "fixed"))
 
 
@@ -37,11 +39,11 @@ def write_json(report: Report) -> None:
         }
         for path, finding in report.findings
     ]
-    totals = {"files": report.files, "fixed": report.fixed}
+    totals = {"files": report.files, "fixed": report.fixed, "notes": report.notes}
     print(
         json.dumps({"findings": findings, "errors": json_errors(report.errors), **totals}, indent=2)
     )
-    write_errors(report.errors)
+    _write_problems(report)
 
 
 def write_github(report: Report) -> None:
@@ -54,6 +56,8 @@ def write_github(report: Report) -> None:
             _annotate(message, file=path, line=line, col=column, title=title)
     for path, reason in report.errors:
         _annotate(reason, file=path, title="pmap-compat")
+    for note in report.notes:
+        write_line(f"::notice::{_escaped(note, '')}")
     write_line(_summary(report, "fixed"))
 
 
@@ -64,8 +68,14 @@ def write_diff(report: Report) -> None:
     else:  # a patch must hold the file's own bytes
         sys.stdout.flush()
         sys.stdout.buffer.writelines(report.diff)
-    write_errors(report.errors)
+    _write_problems(report)
     write_line(_summary(report, "would be fixed"), sys.stderr)
+
+
+def _write_problems(report: Report) -> None:
+    write_errors(report.errors)
+    for note in report.notes:
+        write_line(f"pmap-compat: note: {note}", sys.stderr)
 
 
 def write_errors(errors: list[tuple[Path, str]]) -> None:
@@ -83,16 +93,18 @@ def _message(finding: Finding) -> str:
 
 
 def _summary(report: Report, fixed: str) -> str:
-    found = counted(len(report.findings), "finding")
+    found = count(len(report.findings), "finding")
     parts = [f"{report.fixed:,} {fixed}, {found} left" if report.fixed else found]
     fixes = Counter(finding.fix for _, finding in report.findings)
     if fixes["safe"]:
         parts.append(f"{fixes['safe']:,} fixable with --fix")
     if fixes["unsafe"]:
         parts.append(f"{fixes['unsafe']:,} fixable with --fix --unsafe-fixes")
+    if report.notes:
+        parts.append(f"{count(len(report.notes), 'note')} on the report")
     if report.errors:
-        parts.append(counted(len(report.errors), "error"))
-    return f"Checked {counted(report.files, 'file')}: {', '.join(parts)}."
+        parts.append(count(len(report.errors), "error"))
+    return f"Checked {count(report.files, 'file')}: {', '.join(parts)}."
 
 
 def _annotate(message: str, **properties: object) -> None:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from pmap_compat._tools.lint import checker, diff
+from pmap_compat._tools.lint import checker, diff, observed
+from pmap_compat._tools.lint.analysis.context import Context
 from pmap_compat._tools.lint.errors import SourceError
 from pmap_compat._tools.lint.files import storage
 from pmap_compat._tools.lint.files.discovery import source_files
 from pmap_compat._tools.lint.findings import Finding
+from pmap_compat._tools.lint.patchers import Patchers
 from pmap_compat._tools.lint.settings import SettingsFinder
 from pmap_compat._tools.lint.terminal import with_progress
 
@@ -25,27 +28,37 @@ class Report:
     fixed: int = 0  # or would be, for a diff
     findings: list[tuple[Path, Finding]] = field(default_factory=list)
     errors: list[tuple[Path, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # on reads of a run that could not be used
     diff: list[bytes] = field(default_factory=list)
 
 
-def scan(roots: Sequence[Path], settings: SettingsFinder, action: Action, unsafe: bool) -> Report:
-    report = Report()
+def scan(
+    roots: Sequence[Path],
+    settings: SettingsFinder,
+    action: Action,
+    unsafe: bool,
+    run: observed.Observed | None = None,
+) -> Report:
+    report, patchers = Report(notes=list(run.notes) if run else []), Patchers()
 
     def unreadable(error: OSError) -> None:
         report.errors.append((Path(error.filename), f"cannot be read: {error.strerror}"))
 
     # Listed first, so that faulty settings stop the run before any file is rewritten.
-    files: dict[str, tuple[Path, frozenset[str]]] = {}
+    files: dict[str, tuple[Path, Path, frozenset[str]]] = {}
     for root in roots:
         for path in source_files(root, settings.excludes, unreadable):
-            files.setdefault(os.path.realpath(path), (path, settings.codes_for(path)))
-    for path, codes in with_progress(list(files.values()), "file"):
+            files.setdefault(os.path.realpath(path), (path, root, settings.codes_for(path)))
+    for real, (path, root, codes) in with_progress(list(files.items()), "file"):
         try:
             data = storage.read(path)
+            context = Context(patched=functools.cache(functools.partial(patchers.of, path, root)))
+            if run and real in run.by_file and not storage.is_notebook(path):
+                context = context._replace(reads=_reads(report, path, data, run.by_file[real]))
             if action == "check":
-                findings = checker.check(path, data, codes)
+                findings = checker.check(path, data, codes, context)
             else:
-                findings = _fix(report, path, data, codes, action, unsafe)
+                findings = _fix(report, path, data, codes, context, action, unsafe)
         except SourceError as error:
             report.errors.append((path, str(error)))
         except MemoryError:
@@ -56,15 +69,29 @@ def scan(roots: Sequence[Path], settings: SettingsFinder, action: Action, unsafe
     return report
 
 
+def _reads(
+    report: Report, path: Path, data: bytes, sightings: list[observed.Sighting]
+) -> frozenset[int]:
+    places = list(observed.locate(checker.analyse(data), sightings))
+    report.notes += [f"{path}:{line}: {why}" for line, why in places if isinstance(why, str)]
+    return frozenset(end for _, end in places if isinstance(end, int))
+
+
 def _fix(
-    report: Report, path: Path, data: bytes, codes: frozenset[str], action: Action, unsafe: bool
+    report: Report,
+    path: Path,
+    data: bytes,
+    codes: frozenset[str],
+    context: Context,
+    action: Action,
+    unsafe: bool,
 ) -> list[Finding]:
     try:
-        result, fixed, left = checker.fix(path, data, codes, unsafe=unsafe)
+        result, fixed, left = checker.fix(path, data, codes, context, unsafe=unsafe)
         if result != data and action == "fix":
             storage.replace(path, data, result)
     except SourceError as error:
-        findings = checker.check(path, data, codes)  # raises in turn if the file itself is at fault
+        findings = checker.check(path, data, codes, context)  # raises too if the file is at fault
         report.errors.append((path, str(error)))
         return findings
     if result != data and action == "diff":

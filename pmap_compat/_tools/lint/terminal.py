@@ -7,14 +7,10 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import TextIO, TypeVar
 
+from pmap_compat._errors import count
+from pmap_compat._tools.files import printable
+
 Item = TypeVar("Item")
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, line ends among them, as Python escapes."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def write_line(line: str, stream: TextIO | None = None) -> None:
@@ -27,10 +23,6 @@ def write_error(message: str) -> None:
     write_line(f"pmap-compat: error: {message}", sys.stderr)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def with_progress(items: Sequence[Item], noun: str) -> Iterator[Item]:
     """Silent at first. Then one line that is redrawn on a terminal, or a few lines in a log."""
     interactive, shown = sys.stderr.isatty(), ""
@@ -38,7 +30,7 @@ def with_progress(items: Sequence[Item], noun: str) -> Iterator[Item]:
     try:
         for done, item in enumerate(items):
             if time.monotonic() >= due:
-                shown = f"checked {done:,} of {counted(len(items), noun)}"
+                shown = f"checked {done:,} of {count(len(items), noun)}"
                 print(shown, end="\r" if interactive else "\n", file=sys.stderr, flush=True)
                 due = time.monotonic() + (0.2 if interactive else 10)
             yield item

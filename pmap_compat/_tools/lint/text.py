@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 import bisect
+import itertools
 import re
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -31,6 +32,17 @@ def apply_edits(text: str, edits: Iterable[Edit]) -> str:
         parts += text[done:start], replacement
         done = end
     return "".join([*parts, text[done:]])
+
+
+def moved(ends: Iterable[int], edits: Sequence[Edit]) -> Iterator[int]:
+    """Where these offsets lie after the edits, but for those whose last character is replaced."""
+    starts = [edit.start for edit in edits]
+    growths = (len(replacement) - (end - start) for start, end, replacement in edits)
+    shifts = [0, *itertools.accumulate(growths)]
+    for end in ends:
+        before = bisect.bisect_left(starts, end)
+        if not before or edits[before - 1].end < end:
+            yield end + shifts[before]
 
 
 def parse(code: str) -> ast.Module:

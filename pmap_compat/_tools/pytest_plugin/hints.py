@@ -44,9 +44,7 @@ class HintPlugin:
 def _for_pytest(error: BaseException | None) -> str | None:
     """The hint, with the options spelled as pytest takes them."""
     closing = hint(error)
-    for option in ("written-for", "aliases"):
-        closing = closing and closing.replace(f"--{option}", f"--pmap-{option}")
-    return closing
+    return closing and closing.replace("pmap-compat run --", "pytest --pmap-")
 
 
 def _attach(report: Any, call: pytest.CallInfo[Any] | None) -> None:

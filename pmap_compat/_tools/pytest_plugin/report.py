@@ -41,6 +41,7 @@ class ReportPlugin:
         self._worker_environment = settings.environment(os.environ)
         self._totals: dict[Key, tuple[int, int]] = {}
         self._intact = True
+        self._used_jax = False
         self._message = ""
 
     @pytest.hookimpl(optionalhook=True)
@@ -51,20 +52,23 @@ class ReportPlugin:
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         # A worker that crashed sends nothing, and one that was interrupted is announced twice.
-        output = getattr(node, "workeroutput", {"pmap_report": ({}, False)})
-        totals, intact = output.pop("pmap_report", ({}, True))
+        output = getattr(node, "workeroutput", {"pmap_report": ({}, False, False)})
+        totals, intact, used_jax = output.pop("pmap_report", ({}, True, False))
         add_totals(self._totals, totals.items())
         self._intact &= intact
+        self._used_jax |= used_jax
 
     @pytest.hookimpl(trylast=True)  # after the last fixtures are torn down
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         config: Any = session.config
         add_totals(self._totals, self.spool.totals().items())
         self._intact &= self.spool.intact
+        self._used_jax |= self.spool.attended
         if hasattr(config, "workeroutput"):
-            config.workeroutput["pmap_report"] = self._totals, self._intact
+            config.workeroutput["pmap_report"] = self._totals, self._intact, self._used_jax
             return
-        report = reports.Report(self._totals, str(config.invocation_params.dir), self._intact)
+        directory = str(config.invocation_params.dir)
+        report = reports.Report(self._totals, directory, self._intact, self._used_jax)
         self._message, complete = report.deliver(self._destination)
         if not complete:
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from functools import cached_property
@@ -57,6 +58,25 @@ class Names(Follower):
             return None
         root = self._root(node)
         return root and root + suffix
+
+    def spelled(self, node: ast.AST) -> str | None:
+        """The name in JAX that an import or an expression has to find, if it is one."""
+        name: str | None
+        if isinstance(node, ast.alias):
+            is_plain = isinstance(self._tree.parents[node], ast.Import)
+            name = node.name if is_plain else self._imports[node].removesuffix(".*")
+        elif isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
+            name = self.dotted(node)
+        else:
+            return None
+        return name if is_jax(name) else None
+
+    def origin(self, node: ast.AST) -> ast.alias | None:
+        """The import that binds the first word of a dotted name."""
+        while isinstance(node, ast.Attribute):
+            node = node.value
+        bindings = self._scopes.reaching(node) if isinstance(node, ast.Name) else []
+        return next((binding for binding in bindings if isinstance(binding, ast.alias)), None)
 
     def callee(self, node: ast.AST | None) -> str | None:
         return self.dotted(node.func) if isinstance(node, ast.Call) else None
@@ -116,6 +136,8 @@ class Names(Follower):
             return owner and f"{owner}.{literal(node.args[1], str)}"
         assert isinstance(node, ast.Name)
         if self.starred and self._scopes.owner(node.id, node) is None:
+            if hasattr(builtins, node.id) or node.id.startswith("__"):
+                return None
             from_jax = [module for module in self.starred if module.partition(".")[0] == "jax"]
             return f"{min(from_jax, key=len)}.{node.id}" if from_jax else None
         meanings = set()
@@ -149,6 +171,10 @@ class Names(Follower):
             if (call := self._tree.call_of(name)) and _is_plain_getattr(call):
                 spellings[literal(call.args[1], str)].append(call)
         return spellings
+
+
+def is_jax(name: str | None) -> bool:
+    return name is not None and name.partition(".")[0] in ("jax", "jaxlib")
 
 
 def element(sequence: ast.AST | None, index: int, length: int | None = None) -> ast.expr | None:

@@ -13,7 +13,9 @@ from pmap_compat._tools.lint.analysis.names import Names
 from pmap_compat._tools.lint.analysis.scopes import Scopes
 from pmap_compat._tools.lint.analysis.tree import Function, Tree, argument, literal
 
-_PMAPS = frozenset({"jax.pmap", "pmap_compat.pmap"})
+# These call jax.pmap themselves. Given options alone, they return a decorator.
+LIBRARY_PMAPS = frozenset({"equinox.filter_pmap", "flax.nnx.pmap", "flax.experimental.nnx.pmap"})
+_PMAPS = LIBRARY_PMAPS | {"jax.pmap", "pmap_compat.pmap"}
 _WRAPPERS = PARTIAL | {"jax.jit", "jax.vmap", "jax.checkpoint", "jax.remat", "jax.named_call"}
 _DERIVATIVES = frozenset({"jax.grad", "jax.value_and_grad"})
 
@@ -29,6 +31,10 @@ class Pmaps(Follower):
     def __init__(self, tree: Tree, scopes: Scopes, names: Names, flow: Flow) -> None:
         super().__init__()
         self._tree, self._scopes, self._names, self._flow = tree, scopes, names, flow
+
+    @cached_property
+    def are_used(self) -> bool:
+        return any(self._names.references(_PMAPS))
 
     @cached_property
     def applications(self) -> list[Pmap]:
@@ -65,7 +71,7 @@ class Pmaps(Follower):
             return None
         if isinstance(node, ast.Call):
             if pmap := self._transformation(node.func):
-                function = argument(node, 0, "fun")
+                function = _function_of(node)
                 return _with_options(pmap, node)._replace(site=node, function=function)
             if self._names.callee(node) in PARTIAL:
                 return self.mapped(argument(node, 0, None))
@@ -115,12 +121,18 @@ class Pmaps(Follower):
     def _transformation(self, node: ast.AST) -> Pmap | None:
         """For pmap itself or a partial of it, still to be applied to a function."""
         if name := self._names.dotted(node):
-            return Pmap(is_stock=name == "jax.pmap") if name in _PMAPS else None
+            return Pmap(is_stock=name != "pmap_compat.pmap") if name in _PMAPS else None
         call = self._names.value(node)
+        if isinstance(call, ast.Call) and self._names.callee(call) in LIBRARY_PMAPS:
+            return None if _function_of(call) else _with_options(Pmap(is_stock=True), call)
         if isinstance(call, ast.Call) and len(call.args) == 1:
             pmap = self._names.callee(call) in PARTIAL and self._transformation(call.args[0])
             return _with_options(pmap, call) if pmap else None
         return None
+
+
+def _function_of(call: ast.Call) -> ast.expr | None:
+    return argument(call, 0, "fun") or argument(call, None, "f")
 
 
 def _with_options(pmap: Pmap, call: ast.Call) -> Pmap:

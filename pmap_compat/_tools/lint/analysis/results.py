@@ -28,6 +28,7 @@ _RETURN_PAIRS = frozenset({"jax.value_and_grad", "jax.jvp", "jax.vjp", "jax.lax.
 class Result(NamedTuple):
     container: ast.AST | None = None  # what shows that it is a tuple, list or dict, not an array
     on_every_path: bool = True
+    rows: tuple[ast.AST | None, ...] = (None,)  # what may have made one row; None if unknown
 
 
 class Results(Follower):
@@ -53,17 +54,17 @@ class Results(Follower):
             return self._merged(sources)
         if isinstance(node, ast.Attribute) and node.attr not in _ARRAY_ATTRIBUTES:
             whole = self.of(node.value)
-            return whole and whole._replace(container=None)
+            return whole and whole._replace(container=None, rows=(None,))
         return None
 
     def _returned(self, call: ast.Call) -> Result | None:
         callee = self._names.callee(call)
         if callee in _REPLICATORS:
-            return Result(self._container(argument(call, 0, None)))
+            return self._part(Result(), argument(call, 0, None))
         if callee in _STACKERS:
             shards = self._names.value(argument(call, 0, "shards"))
             first = shards.elt if isinstance(shards, ast.ListComp) else element(shards, 0)
-            return Result(self._container(first))
+            return self._part(Result(), first)
         if callee == "jax.block_until_ready":
             return self.of(argument(call, 0, "x"))
         if callee:
@@ -73,7 +74,11 @@ class Results(Follower):
         if pmap := self._pmaps.mapped(call.func):
             if not pmap.maps_first_axis:
                 return None
-            return Result(self._container_returned_by(pmap.function))
+            function = self._flow.function(self._pmaps.unwrapped(pmap.function))
+            # Another decorator may change what the function returns.
+            is_plain = set(getattr(function, "decorator_list", ())) <= {pmap.site}
+            rows = self._flow.returns(function) if function and is_plain else []
+            return Result(self._container_returned_by(pmap.function), rows=tuple(rows) or (None,))
         return self._merged(self._flow.sources(call))
 
     def _merged(self, sources: list[ast.AST]) -> Result | None:
@@ -84,14 +89,16 @@ class Results(Follower):
             return None
         containers = (result.container for result in results if result.container)
         certain = len(results) == len(sources) and all(r.on_every_path for r in results)
-        return Result(next(containers, None), certain)
+        return Result(
+            next(containers, None), certain, tuple({r for result in results for r in result.rows})
+        )
 
     def _unpacked(self, target: ast.AST, targets: ast.Tuple | ast.List) -> Result | None:
         if (whole := self.of(targets)) is None:
             return None
         index = targets.elts.index(target)  # type: ignore[arg-type]
         part = element(whole.container, index, len(targets.elts))
-        return whole._replace(container=self._container(part))
+        return self._part(whole, part)
 
     def _item(self, whole: Result | None, index: ast.expr) -> Result | None:
         if whole is None:
@@ -107,10 +114,15 @@ class Results(Follower):
             part = element(container, position)
         elif literal(index, str) is None:
             return None  # rows of an array, or something that we cannot follow
-        return whole._replace(container=self._container(part))
+        return self._part(whole, part)
+
+    def _part(self, whole: Result, row: ast.AST | None) -> Result:
+        # With several sources, the part was taken from just one of them.
+        rows = (row if len(whole.rows) == 1 else None,)
+        return whole._replace(container=self.container(row), rows=rows)
 
     @followed
-    def _container(self, node: ast.AST) -> ast.AST | None:
+    def container(self, node: ast.AST) -> ast.AST | None:
         if isinstance(node, _DISPLAYS):
             return node
         if isinstance(node, ast.Call):
@@ -119,7 +131,7 @@ class Results(Follower):
             if self._names.callee(node) in _RETURN_PAIRS:
                 return node
             return self._container_returned_by(node.func)
-        return next(filter(None, map(self._container, self._flow.sources(node))), None)
+        return next(filter(None, map(self.container, self._flow.sources(node))), None)
 
     @followed
     def _container_returned_by(self, node: ast.AST) -> ast.AST | None:
@@ -127,6 +139,6 @@ class Results(Follower):
         if self._names.callee(value := self._names.value(inner)) in _RETURN_PAIRS:
             return value
         if function := self._flow.function(inner):
-            return next(filter(None, map(self._container, self._flow.returns(function))), None)
+            return next(filter(None, map(self.container, self._flow.returns(function))), None)
         pmap = self._pmaps.mapped(inner)
         return self._container_returned_by(pmap.function) if pmap else None

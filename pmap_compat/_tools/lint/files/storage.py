@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import stat
-import tempfile
 from pathlib import Path
 
+from pmap_compat._tools.files import replacing
 from pmap_compat._tools.lint.errors import SourceError
 
 MODULE_LIMIT = 64 << 20
@@ -32,25 +31,14 @@ def read(path: Path) -> bytes:
 
 
 def replace(path: Path, before: bytes, after: bytes) -> None:
-    target = path.resolve()  # a link stays a link
+    def confirm() -> None:
+        if path.read_bytes() != before:
+            raise SourceError("not fixed: the file changed while it was being checked")
+
     try:
-        status = target.stat()
-        if not status.st_mode & 0o222 or not os.access(target, os.W_OK):
+        if not path.stat().st_mode & 0o222 or not os.access(path, os.W_OK):
             raise SourceError("not fixed: the file is read-only")
-        handle, temporary = tempfile.mkstemp(dir=target.parent, prefix=".pmap-compat-")
-        try:
-            with os.fdopen(handle, "wb") as file:
-                file.write(after)
-                file.flush()
-                os.fsync(handle)
-            if hasattr(os, "chown"):
-                with contextlib.suppress(OSError):  # only root may give a file away
-                    os.chown(temporary, status.st_uid, status.st_gid)
-            os.chmod(temporary, stat.S_IMODE(status.st_mode))
-            if target.read_bytes() != before:
-                raise SourceError("not fixed: the file changed while it was being checked")
-            os.replace(temporary, target)
-        finally:
-            Path(temporary).unlink(missing_ok=True)
+        with replacing(path, confirm) as file:
+            file.write(after)
     except OSError as error:
         raise SourceError(f"not fixed: cannot be written: {error.strerror}") from None

@@ -1,34 +1,58 @@
-"""Moves names from a `from jax import ...` to a `from pmap_compat import ...`."""
+"""Points some names of an import statement elsewhere."""
 
 from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 
 from pmap_compat._tools.lint.fixing.statements import insert_after
 from pmap_compat._tools.lint.text import Edit, Text
 
-_MODULE = re.compile(r"from[\s\\]+(\w+)")
+_MODULE = re.compile(r"from[\s\\]+(\w+(?:[\s\\]*\.[\s\\]*\w+)*)")
 _COMMA = re.compile(r"(?:[\s\\]|#[^\r\n]*[\r\n])*(,[ \t]*)")
+Import = ast.Import | ast.ImportFrom
 
 
-def move_names(text: Text, statement: ast.ImportFrom, moved: Collection[ast.alias]) -> list[Edit]:
-    if len(moved) == len(statement.names):
-        module = _MODULE.match(text.code, text.start(statement))
-        assert module is not None
-        return [Edit(*module.span(1), "pmap_compat")]
-    names = ", ".join(ast.unparse(alias) for alias in statement.names if alias in moved)
-    cuts = _joined(_cuts(text, statement, moved))
-    return [
-        *(_with_blank_space(text, *cut) for cut in cuts),
-        insert_after(text, statement, f"from pmap_compat import {names}"),
-    ]
+def reimport(text: Text, statement: Import, targets: Mapping[ast.alias, str | None]) -> list[Edit]:
+    """At least one name of the statement is still to be imported."""
+    home = getattr(statement, "module", None)  # None stands for a plain `import`
+    by_home: dict[str | None, dict[ast.alias, str]] = defaultdict(dict)
+    for alias in statement.names:
+        if target := targets.get(alias):
+            module, spelled = _import_of(target, alias, plain=home is None)
+            by_home[module][alias] = spelled
+    edits = []
+    if len(targets) == len(statement.names) and home not in by_home:
+        home = next(iter(by_home))
+        written = _MODULE.match(text.code, text.start(statement))
+        assert written and home
+        edits.append(Edit(*written.span(1), home))
+    staying = by_home.pop(home, {})
+    for alias, spelled in staying.items():
+        if spelled != ast.unparse(alias):
+            edits.append(Edit(text.start(alias), text.end(alias), spelled))
+    if leaving := [alias for alias in targets if alias not in staying]:
+        edits += [_with_blank_space(text, *cut) for cut in _joined(_cuts(text, statement, leaving))]
+    for module, names in by_home.items():
+        line = f"from {module} import {', '.join(names.values())}"
+        edits.append(insert_after(text, statement, line))
+    return edits
 
 
-def _cuts(
-    text: Text, statement: ast.ImportFrom, moved: Collection[ast.alias]
-) -> Iterator[tuple[int, int]]:
+def _import_of(target: str, alias: ast.alias, *, plain: bool) -> tuple[str | None, str]:
+    """The module after `from`, and what follows `import`."""
+    if plain:
+        return None, f"{target} as {alias.asname}" if alias.asname else target
+    module, _, name = target.rpartition(".")
+    if alias.name == "*":
+        return target, "*"
+    is_renamed = alias.asname or name != alias.name
+    return module, f"{name} as {alias.asname or alias.name}" if is_renamed else name
+
+
+def _cuts(text: Text, statement: Import, moved: Collection[ast.alias]) -> Iterator[tuple[int, int]]:
     """Each moved name with one comma, and never a comment."""
     aliases, bracketed = statement.names, text.of(statement).endswith(")")
     last_kept = max(index for index, alias in enumerate(aliases) if alias not in moved)

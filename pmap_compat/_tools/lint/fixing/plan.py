@@ -10,9 +10,9 @@ from collections.abc import Iterable
 
 from pmap_compat._tools.lint.analysis.module import Module
 from pmap_compat._tools.lint.analysis.tree import end, start
-from pmap_compat._tools.lint.findings import Fix, ImportOurs, Remove, Respell, UseOurs
+from pmap_compat._tools.lint.findings import Fix, Reimport, Remove, Respell, UseOurs
 from pmap_compat._tools.lint.fixing import statements
-from pmap_compat._tools.lint.fixing.from_imports import move_names
+from pmap_compat._tools.lint.fixing.from_imports import Import, reimport
 from pmap_compat._tools.lint.fixing.package_import import PackageImport
 from pmap_compat._tools.lint.text import Edit
 
@@ -21,12 +21,10 @@ _ECHO = re.compile(r"[\s)]*=")
 
 def can_apply(module: Module, fix: Fix) -> bool:
     """False where the edit would lose a comment, or change what an f-string prints."""
-    if isinstance(fix, ImportOurs):
-        return True
+    if isinstance(fix, Reimport):
+        return "#" not in module.text.of(fix.node)
     text, node = module.text, fix.node
     spelled = text.of(node)
-    if isinstance(fix, Respell) and not spelled.endswith(fix.node.attr):
-        return False
     if "#" in spelled:
         kept = text.of(fix.argument) if isinstance(fix, UseOurs) and fix.argument else ""
         if spelled.count("#") > kept.count("#"):
@@ -51,31 +49,40 @@ def _is_spelled(node: ast.AST, spelled: str) -> bool:
         return False
 
 
-def plan(module: Module, fixes: Iterable[Fix], *, drop_unused_import: bool) -> list[Edit]:
+def plan(module: Module, fixes: Iterable[Fix]) -> list[Edit]:
     """A fix that lies inside another is left for the next pass."""
     text, package = module.text, PackageImport(module)
     edits: list[Edit] = []
-    moved: dict[ast.AST, list[ast.alias]] = defaultdict(list)
+    moved: dict[ast.AST, dict[ast.alias, str | None]] = defaultdict(dict)
+    imports: dict[tuple[ast.stmt, str], None] = {}
     removed: set[ast.stmt] = set()
     done = (0, 0)
-    for fix in sorted(set(fixes), key=lambda f: (start(f.node), [-n for n in end(f.node)])):
+    wanted = set(fixes)
+    # Dropping an import waits for the other fixes, which may add theirs after it.
+    wanted = {f for f in wanted if not (isinstance(f, Reimport) and f.target is None)} or wanted
+    for fix in sorted(wanted, key=lambda f: (start(f.node), [-n for n in end(f.node)])):
         if start(fix.node) < done:
             continue
         done = end(fix.node)
-        if isinstance(fix, ImportOurs):
-            moved[module.tree.parents[fix.node]].append(fix.node)
+        if isinstance(fix, Reimport):
+            moved[module.tree.parents[fix.node]][fix.node] = fix.target
         elif isinstance(fix, Remove):
             removed.add(fix.node)
         elif isinstance(fix, Respell):
-            stop = text.end(fix.node)
-            edits.append(Edit(stop - len(fix.node.attr), stop, fix.attribute))
+            edits.append(Edit(text.start(fix.node), text.end(fix.node), fix.spelling))
+            imports.update(dict.fromkeys((anchor, fix.module) for anchor in fix.after))
         else:
             edits += _use_ours(module, fix, package.name_for(fix))
+    edits += [statements.insert_after(text, anchor, f"import {name}") for anchor, name in imports]
+    needs_jax = any(isinstance(fix, Respell) for fix in wanted)
+    edits += package.edits(drop_unused=not module.context.is_exporting and not needs_jax)
+    for statement, targets in moved.items():
+        assert isinstance(statement, Import)
+        if len(targets) == len(statement.names) and not any(targets.values()):
+            removed.add(statement)
+        else:
+            edits += reimport(text, statement, targets)
     edits += [statements.remove(module, statement, removed) for statement in removed]
-    edits += package.edits(drop_unused=drop_unused_import)
-    for statement, aliases in moved.items():
-        assert isinstance(statement, ast.ImportFrom)
-        edits += move_names(text, statement, aliases)
     return sorted(edits, key=lambda edit: edit[:2])
 
 
@@ -88,5 +95,5 @@ def _use_ours(module: Module, fix: UseOurs, package: str) -> list[Edit]:
         return [Edit(first, last, name)]
     return [
         Edit(first, text.start(fix.argument), f"{name}("),
-        Edit(text.end(fix.argument), last, ")"),
+        Edit(text.end(fix.argument), last, f"{fix.options})"),
     ]

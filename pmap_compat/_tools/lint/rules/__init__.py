@@ -15,6 +15,7 @@ from pmap_compat._tools.lint.rules import (
     nested_pmap,
     pmap_internals,
     pmap_sharding,
+    removed_name,
     removed_option,
     stock_pmap,
 )
@@ -34,6 +35,7 @@ RULES: dict[str, Rule] = {
         manual_sharding,
         host_stitching,
         moved_name,
+        removed_name,
     )
 }
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pmap_compat._tools.lint.analysis.module import Module
-from pmap_compat._tools.lint.findings import Match, Remedy, Removal, Rule
-from pmap_compat._tools.lint.rules._swap import swaps
+from pmap_compat._tools.lint.findings import Match, Rule
+from pmap_compat._tools.lint.rules._swap import swap
 
 PAGE = """\
 JAX 0.10 removed both functions, so a call raises AttributeError. pmap_compat has them under the
@@ -17,23 +17,17 @@ same names and with the same arguments.
 
 For all local devices, pmap_compat.replicate(state) says the same.
 
-Fix: safe. None is offered in a file that assigns to the name in jax.
+Fix: safe. None is offered where this file, or one that imports it, replaces the name in jax.
 """
 
 _REMOVED = frozenset({"jax.device_put_replicated", "jax.device_put_sharded"})
 
 
 def find(module: Module) -> Iterator[Match]:
-    for reference, fix, safe in swaps(module, module.unguarded(_REMOVED)):
-        yield Match(
-            reference.node,
-            f"{reference.name} was removed in JAX 0.10",
-            f"use pmap_compat.{reference.name.removeprefix('jax.')}",
-            fix,
-            safe,
-            Removal(reference.name, Remedy.RUN),
-            reference.imported_by,
-        )
+    for reference in module.unguarded(_REMOVED):
+        changed = f"{reference.name} was removed in JAX 0.10"
+        advice = f"use pmap_compat.{reference.name.removeprefix('jax.')}"
+        yield swap(module, reference, changed, advice)
 
 
 RULE = Rule(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from pmap_compat._tools.lint.analysis.module import Module
 from pmap_compat._tools.lint.analysis.results import Result
-from pmap_compat._tools.lint.analysis.tree import literal
+from pmap_compat._tools.lint.analysis.tree import argument, literal
 from pmap_compat._tools.lint.findings import Match, Rule, UseOurs
 
 PAGE = """\
@@ -18,13 +18,19 @@ or hang. pmap_compat.unreplicate reads the one shard, for a whole pytree at once
     - params = jax.tree.map(lambda x: x[0], params)
     + params = pmap_compat.unreplicate(params)
 
-The rule follows the results of either pmap, and replicated values, within one file, and trusts a
-helper named like unreplicate or unpmap. It leaves alone an index into a tuple or list that the
-mapped function is seen to return, and the results of a pmap with out_axes.
+By itself, the rule follows the results of any pmap, and replicated values, within one file, and
+trusts a helper named like unreplicate or unpmap. It leaves alone an index into a tuple or list that
+the mapped function is seen to return, and the results of a pmap with out_axes.
+
+Most results cross files, so most reads are found only by running the program:
+
+    pmap-compat run --report report.json train.py
+    pmap-compat check --fix --from-report report.json
+
 `pmap-compat run` restores the old x[i] without an edit.
 
-Fix: unsafe. It rests on x being an array: were it a tuple or list, unreplicate(x) would be
-something other than x[0]. None is offered where the file gives reason to doubt that.
+Fix: safe for a read that a run saw. For any other it is unsafe, and is offered only where the file
+shows that x is an array: of a tuple, unreplicate(x) would be something other than x[0].
 """
 
 _TREE_MAPS = frozenset({"jax.tree.map", "jax.tree_util.tree_map", "jax.tree_map"})
@@ -33,29 +39,67 @@ _ADVICE = "use pmap_compat.unreplicate"
 
 
 def find(module: Module) -> Iterator[Match]:
+    seen = {match.node: match for match in _seen_by_a_run(module)}
+    yield from seen.values()
+    yield from (match for match in _inferred(module) if match.node not in seen)
+
+
+def _seen_by_a_run(module: Module) -> Iterator[Match]:
+    if not module.context.reads:
+        return
+    nodes: list[ast.expr] = [*module.tree.all(ast.Subscript), *module.tree.all(ast.Call)]
+    seen = {node for node in nodes if module.text.end(node) in module.context.reads}
+    for call in _first_row_maps(module):
+        function = call.args[0]
+        # A function with a name may have other callers, so its own index is rewritten instead.
+        read = function.body if isinstance(function, ast.Lambda) else call
+        if read in seen:
+            seen.remove(read)
+            fix = UseOurs(call, "unreplicate", call.args[1])
+            yield Match(call, _CHANGED.format("taking [0] of each leaf"), _ADVICE, fix, safe=True)
+    for node in seen:
+        if isinstance(node, ast.Subscript) and (axis := _first_row_axis(node)) is not None:
+            fix = UseOurs(node, "unreplicate", node.value, f", axis={axis}" if axis else "")
+            # The run saw only arrays here, but a helper may be given tuples as well.
+            is_mixed = module.results.container(node.value) is not None
+            yield Match(
+                node, _CHANGED.format("taking [0]"), _ADVICE, None if is_mixed else fix, True
+            )
+        else:
+            yield Match(node, _CHANGED.format("reading a row"), "index jax.device_get(x) instead")
+
+
+def _inferred(module: Module) -> Iterator[Match]:
     if not any(word in module.text.code for word in ("pmap", "device_put_", "replicate")):
         return
-    for call in module.names.calls(_TREE_MAPS):
-        if len(call.args) == 2 and not call.keywords and _takes_first_row(module, call.args[0]):
-            tree = call.args[1]
-            if _result(module, tree) or _is_in_unreplicator(module, call):
-                fix = UseOurs(call, "unreplicate", tree)
-                yield Match(call, _CHANGED.format("taking [0] of each leaf"), _ADVICE, fix)
-    subscripts = [n for n in module.tree.all(ast.Subscript) if literal(n.slice, str) is None]
-    used_as_tuples = {
-        _variable(module, node.value) for node in subscripts if literal(node.slice, int)
-    }
-    for node in subscripts:
-        if not _is_first_row(node) or not (result := _result(module, node.value)):
+    for call in _first_row_maps(module):
+        tree = call.args[1]
+        if _result(module, tree) or _is_in_unreplicator(module, call):
+            fix = UseOurs(call, "unreplicate", tree)
+            yield Match(call, _CHANGED.format("taking [0] of each leaf"), _ADVICE, fix)
+    for node in module.tree.all(ast.Subscript):
+        if _first_row_axis(node) != 0 or not (result := _result(module, node.value)):
             continue
         parent = module.tree.parents[node]
         key = parent.slice if isinstance(parent, ast.Subscript) and parent.value is node else None
         if result.container or literal(key, str) is not None:
             continue
-        variable = _variable(module, node.value)
-        doubtful = key or not result.on_every_path or (variable and variable in used_as_tuples)
-        fix = UseOurs(node, "unreplicate", node.value)
-        yield Match(node, _CHANGED.format("taking [0]"), _ADVICE, None if doubtful else fix)
+        is_array = isinstance(node.slice, ast.Tuple) or all(
+            map(module.arrays.is_array, result.rows)
+        )
+        if is_array and result.on_every_path:
+            fix = UseOurs(node, "unreplicate", node.value)
+            yield Match(node, _CHANGED.format("taking [0]"), _ADVICE, fix)
+        else:
+            advice = f"if it is an array, {_ADVICE} (--from-report can tell)"
+            yield Match(node, _CHANGED.format("taking [0]"), advice)
+
+
+def _first_row_maps(module: Module) -> Iterator[ast.Call]:
+    for call in module.names.calls(_TREE_MAPS):
+        has_one_tree = len(call.args) == 2 and not call.keywords and argument(call, 1, None)
+        if has_one_tree and _takes_first_row(module, call.args[0]):
+            yield call
 
 
 def _result(module: Module, node: ast.expr) -> Result | None:
@@ -70,16 +114,15 @@ def _is_in_unreplicator(module: Module, node: ast.AST) -> bool:
     return "unreplicate" in name or "unpmap" in name
 
 
-def _variable(module: Module, node: ast.expr) -> tuple[ast.AST, str] | None:
-    return (module.scopes.scope_of(node), node.id) if isinstance(node, ast.Name) else None
-
-
-def _is_first_row(node: ast.AST) -> bool:
-    """`x[0]`, `x[0, ...]` or `x[0, :]`, being read."""
-    if not isinstance(node, ast.Subscript) or not isinstance(node.ctx, ast.Load):
-        return False
+def _first_row_axis(node: ast.Subscript) -> int | None:
+    """0 for a read of `x[0]`, `x[0, ...]` or `x[0, :]`, 1 for `x[:, 0]`, and so on."""
     indices = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-    return bool(indices) and literal(indices[0], int) == 0 and all(map(_keeps_all, indices[1:]))
+    chosen = [axis for axis, index in enumerate(indices) if not _keeps_all(index)]
+    if len(chosen) != 1 or not isinstance(node.ctx, ast.Load):
+        return None
+    (axis,) = chosen
+    is_counted = all(isinstance(index, ast.Slice) for index in indices[:axis])
+    return axis if is_counted and literal(indices[axis], int) == 0 else None
 
 
 def _keeps_all(index: ast.expr) -> bool:
@@ -103,7 +146,7 @@ def _takes_first_row(module: Module, node: ast.expr) -> bool:
         if function.decorator_list or len(statements) != 1:
             return False
         body = statements[0].value if isinstance(statements[0], ast.Return) else None
-    if not isinstance(body, ast.Subscript) or not _is_first_row(body):
+    if not isinstance(body, ast.Subscript) or _first_row_axis(body) != 0:
         return False
     return getattr(body.value, "id", None) == function.args.args[0].arg
 

@@ -23,6 +23,7 @@ Moving between each process's own rows and one global array is one call:
 The helpers take pytrees and do not copy data that is already in place. to_host_local keeps it on
 the devices, so wrap it in np.asarray if you need it on the host. The conversions in
 jax.experimental.multihost_utils are reported when they use a one-axis mesh over all devices.
+A file that has no pmap is left alone.
 
 Fix: none. Compare the shapes when you make the change.
 """
@@ -38,6 +39,8 @@ _JOINS = frozenset(
 
 
 def find(module: Module) -> Iterator[Match]:
+    if not module.pmaps.are_used:
+        return
     names = module.names
     for utility, helper in _UTILITIES.items():
         for call in names.calls({utility}):

@@ -24,7 +24,8 @@ Stacking one copy for each device also holds all of them in one place first, whi
     - jax.device_put(jnp.stack([x] * len(devices)), NamedSharding(mesh, P("x")))
     + pmap_compat.replicate(x, devices)
 
-A mesh that is used for anything else, such as a shard_map, is left alone.
+A mesh that is used for anything else, such as a shard_map, is left alone, and so is a file that
+has no pmap.
 
 Fix: none, since other files may rely on the name of the mesh's axis.
 """
@@ -33,6 +34,8 @@ _STACKS = frozenset({"numpy.stack", "jax.numpy.stack"})
 
 
 def find(module: Module) -> Iterator[Match]:
+    if not module.pmaps.are_used:
+        return
     names = module.names
     for call in names.calls({"jax.device_put"}):
         sharding = names.value(argument(call, 1, "device"))

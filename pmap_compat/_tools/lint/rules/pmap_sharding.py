@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pmap_compat._tools.lint.analysis.module import Module
-from pmap_compat._tools.lint.findings import Match, Remedy, Removal, Rule
+from pmap_compat._tools.lint.findings import Match, Rule
+from pmap_compat._tools.lint.rules._removed import removed
 
 PAGE = """\
 JAX 0.10 has no PmapSharding: the outputs of a pmap carry a NamedSharding like any other array.
@@ -25,20 +26,16 @@ To ask whether an array is spread over devices, ask that:
 Fix: none, since the replacement depends on what the code wanted to know.
 """
 
-_REMOVED = {
-    "jax.sharding.PmapSharding": Remedy.RUN,
-    "jax._src.sharding_impls.PmapSharding": Remedy.UPGRADE,
-    "jax.lib.xla_client.PmapSharding": Remedy.UPGRADE,
-}
+_HOMES = ("jax.sharding", "jax._src.sharding_impls", "jax.lib.xla_client")
 
 
 def find(module: Module) -> Iterator[Match]:
-    for node, name, imported_by in module.unguarded(_REMOVED):
+    names = {use.name for use, _, _ in removed(module, "PM003")}
+    for node, name, imported_by in module.unguarded(names | {f"{h}.PmapSharding" for h in _HOMES}):
         yield Match(
             node,
             f"{name} is gone from JAX 0.10",
             "use a NamedSharding, such as pmap_compat.sharding.FIRST_DIM",
-            removal=Removal(name, _REMOVED[name]),
             imported_by=imported_by,
         )
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from pmap_compat._tools.lint.analysis.module import Module
 from pmap_compat._tools.lint.analysis.tree import literal
-from pmap_compat._tools.lint.findings import Match, Remedy, Removal, Remove, Rule
+from pmap_compat._tools.lint.analysis.uses import CONFIGS
+from pmap_compat._tools.lint.findings import Match, Remove, Rule
 
 PAGE = """\
 jax_pmap_shmap_merge=False selected the legacy engine until JAX 0.10 removed both. Setting or
@@ -17,18 +18,17 @@ without a word. The same goes for jax_pmap_no_rank_reduction.
     - jax.config.update("jax_pmap_shmap_merge", False)
 
 Use pmap_compat.pmap, or `pmap-compat run`, for the behaviour that the option kept. Under `run`,
-jax_pmap_shmap_merge exists and reads False.
+both options exist again.
 
 Fix: unsafe. It deletes a statement that only sets the option. On JAX 0.8 and 0.9 that changes the
 engine of any jax.pmap that remains, in your dependencies too.
 """
 
-_OPTIONS = {"jax_pmap_shmap_merge": Remedy.RUN, "jax_pmap_no_rank_reduction": Remedy.UPGRADE}
+_OPTIONS = ("jax_pmap_shmap_merge", "jax_pmap_no_rank_reduction")
 _VARIABLES = frozenset(option.upper() for option in _OPTIONS)
-_CONFIGS = ("jax.config", "jax.config.config", "jax._src.config", "jax._src.config.config")
-_ATTRIBUTES = frozenset(f"{config}.{option}" for config in _CONFIGS for option in _OPTIONS)
-_SETTERS = frozenset({*(f"{c}.update" for c in _CONFIGS), "os.environ.setdefault", "os.putenv"})
-_READERS = frozenset(f"{c}.{way}" for c in _CONFIGS for way in ("read", "_read", "values"))
+_ATTRIBUTES = frozenset(f"{config}.{option}" for config in CONFIGS for option in _OPTIONS)
+_SETTERS = frozenset({*(f"{c}.update" for c in CONFIGS), "os.environ.setdefault", "os.putenv"})
+_READERS = frozenset(f"{c}.{way}" for c in CONFIGS for way in ("read", "_read", "values"))
 _ADVICE = "delete it, and use pmap_compat.pmap for the legacy behaviour"
 
 
@@ -52,8 +52,7 @@ def find(module: Module) -> Iterator[Match]:
 
 
 def _option(node: ast.AST, option: str) -> Match:
-    removal = Removal(option, _OPTIONS[option])
-    return Match(node, f"the option {option} is gone from JAX 0.10", _ADVICE, removal=removal)
+    return Match(node, f"the option {option} is gone from JAX 0.10", _ADVICE)
 
 
 def _use_of(module: Module, key: ast.Constant) -> tuple[str | None, bool]:

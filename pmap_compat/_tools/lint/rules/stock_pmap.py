@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pmap_compat._tools.lint.analysis.module import Module
+from pmap_compat._tools.lint.analysis.pmaps import LIBRARY_PMAPS
 from pmap_compat._tools.lint.findings import Match, Rule
-from pmap_compat._tools.lint.rules._swap import swaps
+from pmap_compat._tools.lint.rules._swap import swap
 
 PAGE = """\
 Since JAX 0.8, jax.pmap is a wrapper round jit(shard_map). It refuses inputs that are committed to
@@ -17,22 +18,25 @@ the swap can be merged before the upgrade.
     - step = jax.pmap(train_step, axis_name="batch")
     + step = pmap_compat.pmap(train_step, axis_name="batch")
 
-To leave pmap altogether, pmap_compat.explain(step, *args) prints the equivalent shard_map.
+Equinox's filter_pmap and Flax's nnx.pmap call jax.pmap themselves, so they are reported too, with
+no fix: `pmap-compat run` serves them. To leave pmap altogether, see `pmap-compat migrate`.
 
-Fix: safe. None is offered in a file that replaces jax.pmap (by assignment, mock.patch or
-chex.fake_pmap), because the replacement would stop taking effect.
+Fix: safe. None is offered where jax.pmap is replaced (by assignment, mock.patch or chex.fake_pmap),
+because the replacement would stop taking effect. That may be in the file itself, in a conftest.py,
+or in a file of the project that imports this one, such as its test.
 """
 
 
 def find(module: Module) -> Iterator[Match]:
-    for reference, fix, safe in swaps(module, module.names.references({"jax.pmap"})):
+    for reference in module.names.references({"jax.pmap"}):
+        changed = "jax.pmap lost its legacy behaviour in JAX 0.8"
+        yield swap(module, reference, changed, "use pmap_compat.pmap, or move to jax.shard_map")
+    for node, name, imported_by in module.names.references(LIBRARY_PMAPS):
         yield Match(
-            reference.node,
-            "jax.pmap lost its legacy behaviour in JAX 0.8",
-            "use pmap_compat.pmap, or move to jax.shard_map",
-            fix,
-            safe,
-            imported_by=reference.imported_by,
+            node,
+            f"{name} calls jax.pmap, which lost its legacy behaviour in JAX 0.8",
+            "run the program with `pmap-compat run`, or move to jit or shard_map",
+            imported_by=imported_by,
         )
 
 
