@@ -27,6 +27,8 @@ class Journey:
         assert recorded.returncode == 0, recorded.stderr
         assert "jax, 0.7.2 ->" in self.compare()
         cli(folder, "check", "--fix", self.script.name)
+        assert self.run("run", "--report=report.json").returncode == 0
+        cli(folder, "check", "--fix", "--from-report", "report.json", self.script.name)
         assert "pmap_compat.pmap" in self.script.read_text()
         self.compare()
         planned = self.run("migrate", "--stop-after=3", "--json=plans.json")

@@ -198,6 +198,37 @@ def test_statistics_stay_rows_inside_replicated_state(make):
     assert_adapter_equals(plan, f, state, X, names={"train": train})
 
 
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["steps"], meta_fields=[])
+@dataclasses.dataclass
+class Converting:
+    steps: object
+
+    def __post_init__(self):
+        if isinstance(self.steps, (int, np.ndarray)):
+            self.steps = jnp.asarray(self.steps)
+
+
+def test_a_container_that_converts_its_fields_and_a_constant_that_grows_with_the_batch():
+    def reset(counter, x):
+        return Converting(counter.steps + 1), jnp.zeros(len(x))
+
+    plan = plan_migration(pmap(reset), Converting(np.zeros(8, int)), X)
+    assert list(plan.roles.values()) == ["replicated", "batch"] * 2 and plan.verified
+
+
+def test_an_environment_keeps_its_rows_as_a_whole():
+    def act(env, key):
+        body = {**env["body"], "place": env["body"]["place"] + jax.random.normal(key, (3,))}
+        return {"body": body, "steps": env["steps"] + 1}
+
+    env, keys = (
+        {"body": {"place": W, "mass": W}, "steps": W},
+        jax.random.split(jax.random.key(0), 8),
+    )
+    plan = plan_migration(pmap(act, donate_argnums=0), env, keys)
+    assert plan.roles == {"env": "rows", "key": "rows", "result": "rows"} and plan.verified
+
+
 def test_a_mask_of_ones_belongs_to_the_batch_and_statistics_do_not():
     def evaluate(mean, x, mask):
         return lax.psum(((x - mean).sum(1) * mask).sum(), "batch")

@@ -28,7 +28,8 @@ def choose(survey: Survey, reserved: Collection[str]) -> Names:
     fun = survey.body.fun
     stem = _identifiers([identify(fun).name.rpartition(".")[2]], "fun", reserved)[0]
     callee = stem if _is_simply(fun, stem) else "fun"
-    args, kwargs = survey.body.arguments(survey.inputs)
+    positional, keywords = survey.body.structure.children()
+    args, kwargs = positional.children(), keywords.node_data()[1]
     known = _positional_names(fun)
     wanted = [known[i] if i < len(known) else "" for i in range(len(args))] + sorted(kwargs)
     taken = {*reserved, callee, *(f"{stem}_{end}" for end in ("jit", "jitted", "sharded"))}

@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import jax
-
 from pmap_compat._roles.trees import BATCH, REPLICATED, ROWS
 from pmap_compat._tools.explain.names import spec_text, tuple_text
 from pmap_compat._tools.migrate.roles import Form
@@ -34,7 +32,7 @@ class Expressions:
         twin = self.twin(value)
         if twin is not None and twin.path in variables:
             return variables[twin.path]
-        if type(value.tree) in (tuple, list, dict):
+        if value.kind in (tuple, list, dict):
             return display(value, [self.spec(child, variables) for child in value.children])
         assert twin is not None
         parts = [child for child in twin.children if self.form(child) != _WHOLE]
@@ -47,7 +45,7 @@ class Expressions:
             changes = [(child, self.indexed(child, index)) for child in value.children]
             if not (changed := [(child, text) for child, text in changes if text != child.path]):
                 return value.path
-            if type(value.tree) in (tuple, list):
+            if value.kind in (tuple, list):
                 return display(value, [text for _, text in changes])
             return _updated(value, value.path, changed)
         if form.role != ROWS:
@@ -64,7 +62,7 @@ class Expressions:
         if len(roles) == 1:
             return literal(roles.pop())
         texts = {child.key: self.role_tree(child, role) for child in value.children if child.leaves}
-        if type(value.tree) is tuple:
+        if value.kind is tuple:
             return tuple_text(texts.get(child.key, "None") for child in value.children)
         usual = max(texts.values(), key=[*texts.values()].count)
         others = [f"{literal(key)}: {text}" for key, text in texts.items() if text != usual]
@@ -72,11 +70,11 @@ class Expressions:
 
     def twin(self, value: Value) -> Value | None:
         """A part of the arguments with the same containers and forms, to build specs from."""
-        structure, forms = jax.tree.structure(value.tree), [self._forms[i] for i in value.leaves]
+        structure, forms = value.structure, [self._forms[i] for i in value.leaves]
         for argument in self._signature.dynamic:
             for part in argument.subtrees():
                 same_forms = [self._forms[i] for i in part.leaves] == forms
-                if same_forms and jax.tree.structure(part.tree) == structure:
+                if same_forms and part.structure == structure:
                     return part
         return None
 
@@ -84,7 +82,7 @@ class Expressions:
         """The parts that mix roles in a container that no short expression can rebuild."""
         if self.form(value) is not None:
             return
-        if type(value.tree) in (tuple, list, dict) or (_is_updatable(value) and self.twin(value)):
+        if value.kind in (tuple, list, dict) or (value.is_updatable and self.twin(value)):
             for child in value.children:
                 yield from self.inexpressible(child)
         else:
@@ -93,35 +91,21 @@ class Expressions:
 
 def display(value: Value, parts: Sequence[str]) -> str:
     """A tuple, list or dict like `value`."""
-    if type(value.tree) is dict:
+    if value.kind is dict:
         items = (f"{literal(child.key)}: {text}" for child, text in zip(value.children, parts))
         return f"{{{', '.join(items)}}}"
-    return tuple_text(parts) if type(value.tree) is tuple else f"[{', '.join(parts)}]"
-
-
-def _is_updatable(value: Value) -> bool:
-    copy: object
-    try:
-        if dataclasses.is_dataclass(value.tree) and not isinstance(value.tree, type):
-            copy = dataclasses.replace(value.tree)
-        elif isinstance(value.tree, Mapping):
-            copy = type(value.tree)({**value.tree})  # type: ignore[call-arg]
-        else:
-            copy = value.tree._replace()
-    except Exception:  # a constructor of its own, or no such method
-        return False
-    return jax.tree.flatten(copy) == jax.tree.flatten(value.tree)
+    return tuple_text(parts) if value.kind is tuple else f"[{', '.join(parts)}]"
 
 
 def _updated(value: Value, base: str, changes: Sequence[tuple[Value, str]]) -> str:
     """`base`, which is a container like `value`, with some children replaced."""
-    if isinstance(value.tree, Mapping) and not dataclasses.is_dataclass(value.tree):
+    if issubclass(value.kind, Mapping) and not dataclasses.is_dataclass(value.kind):
         items = ", ".join(f"{literal(child.key)}: {text}" for child, text in changes)
         merged = f"{{**{base}, {items}}}"
-        return merged if type(value.tree) is dict else f"type({value.path})({merged})"
+        return merged if value.kind is dict else f"type({value.path})({merged})"
     fields = ", ".join(f"{child.key}={text}" for child, text in changes)
-    if isinstance(value.tree, tuple):
+    if issubclass(value.kind, tuple):
         return f"{base}._replace({fields})"
-    if callable(getattr(value.tree, "replace", None)):  # as Flax and chex give their dataclasses
+    if callable(getattr(value.kind, "replace", None)):  # as Flax and chex give their dataclasses
         return f"{base}.replace({fields})"
     return f"dataclasses.replace({base}, {fields})"

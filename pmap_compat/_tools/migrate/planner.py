@@ -92,7 +92,7 @@ class Planner:
         if math.prod(self._survey.sizes) == 1:
             raise NoPlainForm(_ONE_DEVICE)
         self._names = choose(self._survey, RESERVED)
-        self._signature = signature(self._survey, self._names)
+        self._signature = signature(self._survey, self._names, args, kwargs)
         self._inference = Inference(self._survey, self._signature)
         self._stack = list(_user_stack(identify(self._map.fun).file))
 
@@ -158,7 +158,7 @@ class Planner:
         for position, value in enumerate([*arguments, result]):
             parts = [(value, STATIC)] if position in statics else value.uniform_parts(role)
             by_path |= {part.path: name for part, name in parts}
-        results = result.children if type(result.tree) is tuple else [result]
+        results = result.children if result.kind is tuple else [result]
         spans = self._survey.spans_processes
         sites = call_sites.changes(self._stack, within(arguments), within(results), spans)
         collectives = dict.fromkeys((file, line) for _, file, line in self._survey.collectives)

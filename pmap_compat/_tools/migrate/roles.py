@@ -62,11 +62,16 @@ class Inference:
             for pair in zip(link.argument.leaves, link.result.leaves)
         ]
         has_proof = self._spread(levels, pairs)
+        for link in links:
+            if link.is_fed_back and self._is_environment(link.argument, levels):
+                for i in link.argument.leaves:
+                    levels[i] |= self._mapped(i)
+                has_proof = self._spread(levels, pairs)
         state = {i for pair in pairs for i in pair}
         batch = self._batch({i for i in range(self._count) if levels[i]}, state | {*as_rows})
         forms = []
         for i, leaf in enumerate(self._leaves):
-            if i in batch and self._is_leading(i) and (levels[i] or i < self._count):
+            if i in batch and self._is_leading(i):
                 forms.append(Form(BATCH, ()))
             elif not levels[i]:
                 forms.append(Form(REPLICATED, ()))
@@ -92,6 +97,12 @@ class Inference:
                 levels[argument] = levels[result] = levels[argument] | levels[result]
         return has_proof
 
+    def _is_environment(self, state: Value, levels: list[set[int]]) -> bool:
+        """Whether all of it counts examples, and its equal leaves lie scattered among the rest."""
+        sizes = {self._leaves[i].row.shape[:1] for i in state.leaves}
+        is_scattered = any(len({bool(levels[i]) for i in x.leaves}) > 1 for x in state.children)
+        return is_scattered and len(sizes) == 1 and sizes != {()}
+
     def _links(self, samples: Sequence[Sample]) -> Iterator[Link]:
         taken: set[int] = set()
         arguments, results = self._signature.arguments, list(self._signature.result.subtrees())
@@ -114,8 +125,7 @@ class Inference:
             leaves = (self._leaves[i] for i in value.leaves)
             return [(leaf.row.shape, leaf.row.dtype, leaf.placement) for leaf in leaves]
 
-        structures = (jax.tree.structure(value.tree) for value in (argument, result))
-        return types(argument) == types(result) and next(structures) == next(structures)
+        return types(argument) == types(result) and argument.structure == result.structure
 
     def _is_fed_back(
         self, position: int, argument: Value, result: Value, samples: Sequence[Sample]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -141,7 +140,7 @@ class Writer:
         result, write = self._signature.result, self.expressions
         if write.indexed(result, "None") == result.path:
             return [f"return {self._call}"]
-        if type(result.tree) is not tuple or len(result.tree) < 2 or write.form(result):
+        if result.kind is not tuple or len(result.children) < 2 or write.form(result):
             return [f"result = {self._call}", f"return {write.indexed(result, 'None')}"]
         state = {
             link.result.path: link.argument.path for link in self._roles.links if link.is_fed_back
@@ -149,11 +148,7 @@ class Writer:
         parts = []
         for i, part in enumerate(result.children):
             name = state.get(part.path, "")
-            parts.append(
-                dataclasses.replace(
-                    part, path=name if name.isidentifier() else self._unused(f"out{i}")
-                )
-            )
+            parts.append(part.renamed(name if name.isidentifier() else self._unused(f"out{i}")))
         return [
             f"{', '.join(part.path for part in parts)} = {self._call}",
             f"return {', '.join(write.indexed(part, 'None') for part in parts)}",
@@ -162,7 +157,7 @@ class Writer:
     def _sharding(self, value: Value) -> str:
         if (form := self.expressions.form(value)) is not None:
             return {REPLICATED: "replicated", BATCH: "by_batch"}[form.role]
-        if type(value.tree) is tuple:
+        if value.kind is tuple:
             return tuple_text(map(self._sharding, value.children))
         return (
             "None"  # An argument keeps the sharding that it has, and the compiler picks a result's.

@@ -1,10 +1,11 @@
-"""The arguments and the result of a call as named trees, whose leaves are indices."""
+"""The arguments and the result of a call as named trees."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -16,21 +17,20 @@ from pmap_compat._tools.explain.survey import Survey
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Value:
+    """Holds no instance: the arrays must be free to go, and a constructor may refuse stand-ins."""
+
     path: str  # an expression for it, such as state.params["w"]
-    tree: Any  # each leaf is its index among the inputs, and then the outputs
-    key: Hashable = None  # its name within its parent
+    key: Hashable  # its name within its parent
+    kind: type
+    structure: Any
+    leaves: list[int]  # their indices among the inputs, and then the outputs
+    children: list[Value]
+    is_leaf: bool
+    is_updatable: bool  # whether a copy with some children replaced is one short expression
 
-    @property
-    def leaves(self) -> list[int]:
-        return jax.tree.leaves(self.tree)
-
-    @property
-    def is_leaf(self) -> bool:
-        return isinstance(self.tree, int)
-
-    @property
-    def children(self) -> list[Value]:
-        return [Value(self._path(key), x, name_of(key)) for key, x in children(self.tree) or ()]
+    def renamed(self, path: str) -> Value:
+        parts = [x.renamed(path + x.path.removeprefix(self.path)) for x in self.children]
+        return dataclasses.replace(self, path=path, children=parts)
 
     def subtrees(self) -> Iterator[Value]:
         yield self
@@ -45,12 +45,6 @@ class Value:
         else:
             for child in self.children:
                 yield from child.uniform_parts(label)
-
-    def _path(self, key: Any) -> str:
-        name = name_of(key)
-        if isinstance(key, jax.tree_util.GetAttrKey) or dataclasses.is_dataclass(self.tree):
-            return f"{self.path}.{name}"
-        return f"{self.path}[{literal(name)}]"
 
 
 class Signature(NamedTuple):
@@ -73,15 +67,42 @@ class Signature(NamedTuple):
         return [value.path for value, holds in parts if holds]
 
 
-def signature(survey: Survey, names: Names) -> Signature:
-    count = len(survey.inputs)
-    args, kwargs = survey.body.structure.unflatten(range(count))
-    trees = [*args, *(kwargs[name] for name in sorted(kwargs))]
-    result = survey.out_structure.unflatten(range(count, count + len(survey.outputs)))
-    arguments = [Value(name, tree) for name, tree in zip(names.arguments, trees)]
-    return Signature(
-        arguments, sorted(survey.body.statics), sorted(kwargs), Value("result", result)
-    )
+def signature(survey: Survey, names: Names, args: Any, kwargs: dict[str, Any]) -> Signature:
+    statics, indices = sorted(survey.body.statics), itertools.count()
+    trees = [None if i in statics else arg for i, arg in enumerate(args)]
+    trees += [kwargs[name] for name in sorted(kwargs)]
+    arguments = [_value(name, None, tree, indices) for name, tree in zip(names.arguments, trees)]
+    result = survey.out_structure.unflatten(leaf.row for leaf in survey.outputs)
+    return Signature(arguments, statics, sorted(kwargs), _value("result", None, result, indices))
+
+
+def _value(path: str, key: Hashable, tree: Any, indices: Iterator[int]) -> Value:
+    structure = jax.tree.structure(tree)
+    if (found := children(tree)) is None:
+        return Value(path, key, type(tree), structure, [next(indices)], [], True, False)
+    parts = []
+    for entry, child in found:
+        name = name_of(entry)
+        is_field = isinstance(entry, jax.tree_util.GetAttrKey) or dataclasses.is_dataclass(tree)
+        step = f".{name}" if is_field else f"[{literal(name)}]"
+        parts.append(_value(path + step, name, child, indices))
+    leaves = [i for part in parts for i in part.leaves]
+    return Value(path, key, type(tree), structure, leaves, parts, False, _is_updatable(tree, parts))
+
+
+def _is_updatable(tree: Any, parts: list[Value]) -> bool:
+    copy: object
+    try:
+        if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+            fields = [str(part.key) for part in parts]
+            copy = dataclasses.replace(tree, **{name: getattr(tree, name) for name in fields})
+        elif isinstance(tree, Mapping):
+            copy = type(tree)({**tree})  # type: ignore[call-arg]
+        else:
+            copy = tree._replace()
+    except Exception:  # a constructor of its own, or no such method
+        return False
+    return jax.tree.structure(copy) == jax.tree.structure(tree)
 
 
 def literal(value: Any) -> str:
