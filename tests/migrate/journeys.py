@@ -17,7 +17,7 @@ from tests.support import ROOT
 class Journey:
     """Steps 1 to 4, up to the plan. A test makes the edits that a user would make from it."""
 
-    def __init__(self, original, folder, *options):
+    def __init__(self, original, folder, *options, report=False):
         self.folder, self.options = folder, options
         self.script = folder / original.name
         shutil.copy(original, self.script)
@@ -27,8 +27,10 @@ class Journey:
         assert recorded.returncode == 0, recorded.stderr
         assert "jax, 0.7.2 ->" in self.compare()
         cli(folder, "check", "--fix", self.script.name)
-        assert self.run("run", "--report=report.json").returncode == 0
-        cli(folder, "check", "--fix", "--from-report", "report.json", self.script.name)
+        if report:  # It costs a run, and the others have no read that needs it.
+            assert self.run("run", "--report=report.json").returncode == 0
+            cli(folder, "check", "--fix", "--from-report", "report.json", self.script.name)
+            assert "[0]" not in self.script.read_text()
         assert "pmap_compat.pmap" in self.script.read_text()
         self.compare()
         planned = self.run("migrate", "--stop-after=3", "--json=plans.json")
@@ -67,7 +69,9 @@ class Journey:
 
 
 def test_the_classifier_moves_to_jit(tmp_path):
-    journey = Journey(ROOT / "examples/legacy_classifier.py", tmp_path, "--cpu-devices=8")
+    journey = Journey(
+        ROOT / "examples/legacy_classifier.py", tmp_path, "--cpu-devices=8", report=True
+    )
     source, adapter = journey.plan["source"], journey.plan["adapter"]
     assert journey.plan["target"] == "jit"
     assert textwrap.indent(source, "    ") in (ROOT / "MIGRATION.md").read_text()
