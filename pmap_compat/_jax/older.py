@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import jax
@@ -29,7 +29,7 @@ _HOMES = {
     "jax.interpreters.batching": ("interpreters.batching:",),
     "jax.interpreters.mlir": ("interpreters.mlir:",),
     "jax.interpreters.partial_eval": ("interpreters.partial_eval:",),
-    "jax.interpreters.pxla": ("interpreters.pxla:", "op_shardings:", "sharding_impls:", "mesh:"),
+    "jax.interpreters.pxla": ("interpreters.pxla:", "op_shardings:", "sharding_impls:"),
     "jax.interpreters.xla": ("core:", "dtypes:"),
     "jax.lax": ("lax.lax:",),
     "jax.lib.xla_client": _RUNTIME,
@@ -67,6 +67,12 @@ def unexported(name: str) -> Any:
 
 def array_class() -> type:
     return _first("the class of arrays", "array:ArrayImpl")
+
+
+def array_loader() -> SimpleNamespace:
+    """The function that pickles of arrays name, as a hook for `Ledger.wrap`."""
+    function = _first("the loader of arrays", "array:_reconstruct_array")
+    return SimpleNamespace(owner=find("array"), name="_reconstruct_array", value=function)
 
 
 def key_modules() -> list[ModuleType]:

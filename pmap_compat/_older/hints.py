@@ -30,7 +30,7 @@ _SYMPTOMS = {
     r"'sharding' of 'ShapeDtypeStruct' object has no setter": (
         "jax.ShapeDtypeStruct loads from its old pickles"
     ),
-    r"^Expected None, got|prefix pytree has a subtree of type\s+<class 'NoneType'>": (
+    r"^Expected None, got|prefix pytree .* has a subtree of type\s+<class 'NoneType'>": (
         "jax.tree_util.tree_map takes None as a prefix"
     ),
     r"^Triggering __jax_array__": "jax.jit takes objects with __jax_array__",
@@ -38,7 +38,7 @@ _SYMPTOMS = {
     r"^Cannot reassign attributes .* ShapeDtypeStruct": "jax.ShapeDtypeStruct is mutable",
     r"^unhashable type: '\w*Tracer'": "jax.core.Tracer is hashable",
 }
-_UNHASHABLE = "parameters to jaxpr equations must have __hash__"
+_UNCACHEABLE = r"parameters to jaxpr equations must have __hash__|weak reference to 'Flatten'"
 
 
 def hint(error: BaseException) -> str | None:
@@ -99,9 +99,13 @@ def _keywords(text: str) -> Iterator[str]:
     if not (call := re.match(r"(\w+)(?:\.__\w+__)?\(\) (?:got|takes)", text)):
         return
     keyword = re.search(r"keyword arguments?:? '(\w+)", text)
-    # Users' own functions may share a name with one of JAX's, so the line has to look like JAX.
-    if re.search(r"\n.*\b(jax|jnp|lax|nn)\b|\n.*\w=", text):
-        yield from _ending(Kind.KEYWORD, f".{call[1]}({keyword[1] + '=' if keyword else '*'})")
+    line = text.rpartition("\n")[2]
+    # The name in the message may be that of a class which has absorbed the one that was called.
+    for called in (call[1], *re.findall(rf"(\w+{call[1]})\(", line)):
+        # The program's own functions, and NumPy's, may share a name with one of JAX's.
+        is_foreign = re.search(rf"(?<![.\w])(np|numpy|torch|tf)\.{called}\(", line)
+        if not is_foreign and (keyword or re.search(r"\b(jax|jnp|lax)\.", line)):
+            yield from _ending(Kind.KEYWORD, f".{called}({keyword[1] + '=' if keyword else '*'})")
 
 
 def _ending(kind: Kind, suffix: str) -> list[str]:
@@ -114,8 +118,13 @@ def _unserved(error: BaseException, text: str) -> str | None:
     for method, reason in UNSERVED_USES.items():
         if isinstance(error, ValueError) and "to unpack" in text and method in text:
             return f"No option can serve this code, because {reason}."
-    if _UNHASHABLE in text:
-        return "No option can serve a primitive whose parameters cannot be hashed."
+    lines = [frame.line or "" for frame in traceback.extract_tb(error.__traceback__)]
+    is_unhashable = text.startswith("unhashable") and any("LoweringCacheKey" in x for x in lines)
+    if is_unhashable or re.search(_UNCACHEABLE, text):
+        return (
+            "No option can serve a primitive whose parameters JAX cannot use as a cache key. "
+            "Equinox 0.11 and 0.12 define such primitives, on which Diffrax and Lineax are built."
+        )
     return None
 
 

@@ -32,7 +32,7 @@ MOVED_NAMES = {
         """tree_flatten tree_leaves tree_map tree_structure tree_transpose tree_unflatten
         treedef_is_leaf""",
     ),
-    **_moved("jax", "jax.interpreters", "ad partial_eval pxla xla"),
+    **_moved("jax", "jax.interpreters", "partial_eval pxla xla"),
     **_renamed(
         "jax",
         ArrayRef="jax.Ref",

@@ -64,7 +64,7 @@ UNEXPORTED = {
         "jax.interpreters.pxla",
         """ArrayMapping MeshExecutable are_hlo_shardings_equal array_mapping_to_axis_resources
         global_aval_to_result_handler global_result_handlers is_hlo_sharding_replicated
-        op_sharding_to_indices thread_resources""",
+        op_sharding_to_indices""",
     ),
     *within(
         "jax.interpreters.xla", "DeviceArray _DeviceArray canonicalize_dtype pytype_aval_mappings"
@@ -250,6 +250,9 @@ BEHAVIOURS = {
     "jax.core.axis_frame gives a frame": "use jax.lax.axis_size",
     "jax.core.unmapped_aval takes an axis name": "leave the name out",
     "jax.experimental.layout.Layout pairs a layout with a sharding": "use Format",
+    "jax.interpreters.partial_eval.trace_to_jaxpr_dynamic separates constants": (
+        "expect the constants first among the jaxpr's invars"
+    ),
     "jax.make_mesh makes Auto axes": "pass axis_types",
     "jax.numpy.cross takes plane vectors": "add a third component of zero",
     "jax.numpy.empty gives zeros": "use jax.numpy.zeros",

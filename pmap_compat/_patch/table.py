@@ -52,11 +52,13 @@ def for_written_for(version: Version) -> list[Patch]:
     if not _jax.LEGACY_ENGINE_IS_DEFAULT:
         gone = [entry for entry in gone if entry.level is not Level.RUN]
     wanted = [entry for entry in gone if entry.level and entry.existed_in(version)]
+    # JAX keeps a keyword in its signature for some releases after it has begun to refuse it.
+    keywords = [e for e in entries().values() if e.is_restored(written_for=version)]
     missing = [entry for entry in gone if not entry.is_restored(written_for=version)]
     return [
         _of_older("removed names and modules", older_names.restore, wanted),
         _of_older("removed options and old defaults", options.restore, wanted),
         _of_older("old behaviours", behaviours.restore, wanted),
-        _of_older("removed keywords", calls.restore, wanted),
+        _of_older("removed keywords", calls.restore, keywords if version < _jax.VERSION else []),
         _of_older("the errors for names that stay removed", older_names.explain, missing),
     ]

@@ -11,7 +11,6 @@ import pytest
 
 import pmap_compat
 from pmap_compat._jax import find
-from pmap_compat._renames import RENAMES
 from tests.support import (
     ON_LEGACY,
     assert_close,
@@ -28,16 +27,20 @@ from tests.support import (
 
 def snapshot():
     """Every attribute of everything that install() may touch, by identity."""
-    modules = [m for name, m in sys.modules.items() if name.partition(".")[0] == "jax"]
+    modules = [m for name, m in sys.modules.items() if name.startswith("jax")]
     classes = [
         type(jnp.ones(1)),
         type(jax.random.key(0)),
         jax.sharding.NamedSharding,
         type(jax.config),
+        *(jax.Device, jax.ShapeDtypeStruct, jax.core.Tracer, jax.stages.Compiled),
     ]
     tables = [
         find("core:pytype_aval_mappings"),
         jax.config._value_holders,
+        jax.config.meta,
+        {name: value for name, value in jax.config.values.items() if type(value) is bool},
+        dict(enumerate(sys.meta_path)),
         vars(find("lax.lax:copy_p")),
     ]
     return [
@@ -67,16 +70,6 @@ def test_a_block_removes_only_what_it_added(installed):
     assert jax.pmap is pmap_compat.pmap and not hasattr(jax, "tree_map")
     with pytest.raises(ValueError, match="oversubscribe"):
         jax.pmap(identity)(ramp(11))
-
-
-@needs_our_engine
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_every_alias_resolves():
-    with pmap_compat.install(aliases=True):
-        for old in RENAMES:
-            module, _, name = old.rpartition(".")
-            assert getattr(importlib.import_module(module), name) is not None
-        assert not hasattr(jax, "never_existed")
 
 
 @needs_our_engine

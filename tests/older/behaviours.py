@@ -46,6 +46,15 @@ def loads_a_struct():
     return pickle.loads(b"\x80\x02cjax\nShapeDtypeStruct\n)\x81" + parts + b"b.").shape == (2,)
 
 
+def separates_constants():
+    def count_inputs(constant):
+        wrapped = import_module("jax.extend.linear_util").wrap_init(lambda x: [x + constant])
+        trace = import_module("jax.interpreters.partial_eval").trace_to_jaxpr_dynamic
+        return len(trace(wrapped, [constant.aval])[0].invars)
+
+    return jax.jit(count_inputs)(1.0) == 1
+
+
 def vmapped_rbg():
     with jax.default_prng_impl("rbg"):
         keys = random.split(random.PRNGKey(1))
@@ -81,6 +90,7 @@ PROBES = {
         jax.vmap(lambda _: jax.core.axis_frame("i").size, axis_name="i")(ONE) == 1
     ),
     "jax.Array.device is a method": lambda: jnp.ones(1).device() == jax.devices()[0],
+    "jax.interpreters.partial_eval.trace_to_jaxpr_dynamic separates constants": separates_constants,
     "jax.pure_callback is sequential under vmap": lambda: (
         jax.vmap(lambda x: jax.pure_callback(np.negative, x, x))(ONE) == -1
     ),

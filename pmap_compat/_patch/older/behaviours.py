@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 from jax.typing import ArrayLike
 
 from pmap_compat._jax import older
@@ -81,6 +82,11 @@ def _make_mesh(stock: Function, /, *args: Any, **kwargs: Any) -> jax.sharding.Me
     mesh = stock(*args, **kwargs)
     is_chosen = (args[2] if len(args) > 2 else kwargs.get("axis_types")) is not None
     return mesh if is_chosen else jax.sharding.Mesh(mesh.devices, mesh.axis_names)
+
+
+def _trace_to_jaxpr(stock: Function, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    jaxpr, avals, constants = stock(*args, **kwargs)
+    return core.ClosedJaxpr(jaxpr, constants), avals, constants
 
 
 def _pure_callback(stock: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -199,6 +205,7 @@ def _in_core(name: str, function: Function) -> Callable[[Ledger], None]:
 
 
 _WRAPPERS: dict[str, Function] = {
+    "jax.interpreters.partial_eval.trace_to_jaxpr_dynamic": _trace_to_jaxpr,
     "jax.make_mesh": _make_mesh,
     "jax.numpy.cross": _cross,
     "jax.numpy.empty": _empty,

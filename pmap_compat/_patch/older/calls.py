@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,6 +18,7 @@ from pmap_compat._older.keywords import POSITIONAL, RENAMED, UNUSED
 from pmap_compat._patch.ledger import Ledger
 
 Function = Callable[..., Any]
+_ANY_KIND = inspect.Parameter.KEYWORD_ONLY
 
 
 def wrap(ledger: Ledger, name: str, wrapper: Function) -> None:
@@ -25,7 +27,10 @@ def wrap(ledger: Ledger, name: str, wrapper: Function) -> None:
 
     def replace() -> None:
         module = sys.modules[module_name]
-        if (stock := vars(module).get(last)) is None:  # This JAX is older than the function.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # The program has not asked yet.
+            stock = getattr(module, last, None)
+        if stock is None:  # This JAX is older than the function.
             return
 
         @functools.wraps(stock)
@@ -72,11 +77,14 @@ def _call(
         args = args[:kept]
     if old.isdisjoint(kwargs):
         return stock(*args, **kwargs)
+    renamed = RENAMED.get(function, {})
     for keyword in old & kwargs.keys():
+        if keyword in renamed and renamed[keyword] not in _parameters(stock, _ANY_KIND):
+            continue  # This JAX has yet to rename it.
         emit("removed-name", f"{function}({keyword}=)")
         value = kwargs.pop(keyword)
-        if keyword in RENAMED.get(function, ()):
-            _give(function, kwargs, RENAMED[function][keyword], value)
+        if keyword in renamed:
+            _give(function, kwargs, renamed[keyword], value)
         elif value is not None and value is not False and keyword != "linear":  # Only a hint.
             raise NotImplementedError(
                 f"{function}: `{keyword}` is {value!r}, but JAX has removed that feature. Leave "
@@ -103,6 +111,8 @@ def _give(function: str, kwargs: dict[str, Any], name: str, value: object) -> No
 def _shard_map(stock: Function, /, *args: Any, auto: Iterable[Any] = (), **kwargs: Any) -> Any:
     if not auto:
         return stock(*args, **kwargs)
+    if "auto" in _parameters(stock, _ANY_KIND):
+        return stock(*args, auto=auto, **kwargs)
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
     manual = set(given["mesh"].axis_names) - set(auto)
     check = given.pop("check_rep", True)

@@ -38,6 +38,8 @@ def restore(entries: Iterable[Entry], ledger: Ledger) -> None:
         if entry.kind is Kind.MODULE:
             source = _supplier(entry) if entry.moved_to else _SOURCES.get(entry.name)
             add_module(ledger, entry.name, source)
+            if entry.name == "jax._src.prng":
+                pickles.accept_old_state(ledger)
         elif entry.name == "jax.config.config":
             # The object stays the attribute of `jax`, and the module is only for imports.
             add_module(ledger, "jax.config", lambda: jax.config)

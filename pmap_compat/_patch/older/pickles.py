@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import PartitionSpec
 
 from pmap_compat._jax import older
+from pmap_compat._patch.ledger import Ledger
+
+_BFLOAT16: Any = np.dtype(jax.dtypes.bfloat16)
+_BFLOAT16_STATE = _BFLOAT16.__reduce__()[2]
 
 
 class _Generator(type):
@@ -34,6 +40,23 @@ def old_key_module() -> SimpleNamespace:
     return SimpleNamespace(
         **names | {"PRNGImpl": PRNGImpl, "PRNGKeyArrayImpl": names["PRNGKeyArray"]}
     )
+
+
+def accept_old_state(ledger: Ledger) -> None:
+    ledger.wrap(older.array_loader(), _load_array)
+    ledger.set(older.unexported("jax.random.PRNGKeyArray"), "__setstate__", _set_key_state)
+
+
+def _load_array(stock: Callable[..., Any], create: Any, args: Any, data: Any, aval: dict) -> Any:
+    # Loading a `bfloat16` of 2023 overwrites the flags of NumPy's one object for that dtype.
+    _BFLOAT16.__setstate__(_BFLOAT16_STATE)
+    return stock(create, args, data, {k: v for k, v in aval.items() if k != "named_shape"})
+
+
+def _set_key_state(key: Any, state: dict[str, Any]) -> None:
+    """After `device_get`, an old key held a NumPy array, which the constructor converts."""
+    type(key).__init__(key, state["_impl"], state["_base_array"])
+    vars(key).update({name: value for name, value in state.items() if name != "_base_array"})
 
 
 def unpickle_pspec(partitions: tuple[Any, ...], unreduced: Any, reduced: Any = ()) -> PartitionSpec:

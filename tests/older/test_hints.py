@@ -1,0 +1,56 @@
+import pytest
+
+from pmap_compat._jax import VERSION
+from pmap_compat._older import hint
+
+pytestmark = pytest.mark.skipif(VERSION < (0, 10), reason="this JAX still has most of these")
+RESTORES = "`pmap-compat run --written-for 0.4.38` restores it."
+
+
+def hint_for(code, file):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(f"import jax, jax.numpy as jnp, numpy as np\n{code}\n")
+    with pytest.raises(Exception) as caught:
+        exec(compile(file.read_text(), file, "exec"), {})
+    return hint(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("code", "ending"),
+    [
+        ("jax.tree_map", f"use jax.tree_util.tree_map. {RESTORES}"),
+        ("from jax import tree_map", RESTORES),
+        ("import jax.util", RESTORES),
+        ("from jax.lib import xla_bridge", RESTORES),
+        ("from jax.sharding import PositionalSharding", RESTORES),
+        ("jnp.clip(1, a_min=0)", f"write min=. {RESTORES}"),
+        ("jax.jit(abs, None)", RESTORES),
+        ("jnp.hstack([[1], [2]])", RESTORES),
+        ("jax.jit(abs).lower(1).compile().cost_analysis()[0]", RESTORES),
+        ("jax.config.update('jax_spmd_mode', 'allow_all')", RESTORES),
+        ("jax.tree.map(max, [None], [1])", "0.4.33` restores it."),
+        ("jnp.ones(1).device_buffers", "0.4.26` restores it."),
+        ("from jax.config import config", "0.4.23` restores it."),
+        ("jax.config.jax_pmap_no_rank_reduction", "`pmap-compat run` restores it."),
+        ("jax.xla_computation", "compiler_ir('hlo')."),
+        ("try: jax.tree_map\nexcept AttributeError as e: raise SystemError from e", RESTORES),
+    ],
+)
+def test_the_hint_ends_with_the_way_out(code, ending, tmp_path):
+    assert hint_for(code, tmp_path / "train.py").endswith(ending)
+
+
+@pytest.mark.parametrize(
+    "code",
+    ["jax.never_existed", "np.tree_map", "{}[0]", "import util_", "np.reshape(1, 1, sharding=1)"],
+)
+def test_other_errors_get_none(code, tmp_path):
+    assert hint_for(code, tmp_path / "train.py") is None
+
+
+@pytest.mark.parametrize(
+    "code", ["jax.core.cur_sublevel", "a, b = jax.lax.sin_p.get_bind_params({})"]
+)
+def test_a_package_that_nothing_serves_is_named(code, tmp_path):
+    found = hint_for(code, tmp_path / "site-packages/oldlib/core.py")
+    assert found.endswith("Upgrade oldlib, which relies on it.") and "--written-for" not in found

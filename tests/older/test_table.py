@@ -1,0 +1,90 @@
+import pkgutil
+import re
+from fnmatch import fnmatchcase
+
+import jax
+import pytest
+
+from pmap_compat._older import (
+    Kind,
+    Level,
+    entries,
+    keywords,
+    lookup,
+    lost,
+    moved,
+    parse_version,
+    restored,
+    serving_version,
+)
+from pmap_compat._older.versions import NEWEST, format_version
+from tests.older import behaviours
+from tests.support import ROOT
+
+
+def test_everything_is_restored_or_listed_with_its_reason():
+    assert [entry.name for entry in entries().values() if not entry.advice] == []
+
+
+def test_every_remedy_belongs_to_an_entry():
+    names = [
+        *(*moved.MOVED_NAMES, *moved.MOVED_MODULES, *keywords.restored_keywords()),
+        *(*restored.PMAPS_OWN, *restored.UNEXPORTED, *restored.REBUILT),
+        *(*restored.FIXED_OPTIONS, *restored.BEHAVIOURS, *behaviours.PROBES),
+    ]
+    assert [name for name in names if name not in entries()] == []
+    unrestored = [entry.name for entry in entries().values() if not entry.level]
+    used = {next(p for p in lost.LOST if fnmatchcase(name, p)) for name in unrestored}
+    assert lost.LOST.keys() - used == set()
+
+
+@pytest.mark.skipif(jax.__version__ != format_version(NEWEST), reason="advice is for the newest")
+def test_advice_names_only_what_exists():
+    advice = " ".join({entry.advice for entry in entries().values()})
+    for name in set(re.findall(r"\bjax(?:\.\w+)+", advice)):
+        pkgutil.resolve_name(name)
+    assert set(re.findall(r"\b(?:use|set) (jax_\w+)", advice)) <= jax.config.values.keys()
+
+
+def test_the_manual_lists_each_behaviour():
+    page = (ROOT / "docs/older-jax.md").read_text().replace("jnp.", "jax.numpy.")
+    names = [entry.name for entry in entries().values() if entry.kind is Kind.BEHAVIOUR]
+    words = {re.split(r"[ ']", name)[0].rpartition(".")[2] for name in names}
+    assert [word for word in words if word not in page] == []
+
+
+def test_lookups():
+    assert lookup("jax.tree_map.__name__").moved_to == "jax.tree_util.tree_map"
+    assert lookup("jax.linear_util.wrap_init").name == "jax.linear_util"
+    assert lookup("jax.lib.xla_extension.PmapFunction").level is Level.RUN
+    assert lookup("jax.config.update") is lookup("jax.jit") is lookup("") is None
+
+
+@pytest.mark.parametrize(
+    ("names", "version"),
+    [
+        ("jax.tree_map jax.util.safe_map", (0, 4, 38)),
+        ("jax.tree_map jax.tree_multimap", (0, 3, 15)),
+        ("jax.ArrayRef jax.core.get_aval", lookup("jax.ArrayRef").last),
+        ("jax.ArrayRef jax.tree_map", None),
+        ("jax.tree_map jax.xla_computation", None),
+    ],
+)
+def test_one_version_serves_all_or_none_does(names, version):
+    assert serving_version(map(lookup, names.split())) == version
+
+
+@pytest.mark.parametrize("text", ["0.5", "0.5.0", " v0.5.0\n", "0.5.0.dev20250101+abc", "0.5.0.1"])
+def test_versions_as_users_write_them(text):
+    assert parse_version(text) == (0, 5, 0)
+
+
+@pytest.mark.parametrize("text", ["", "4.38", "0.4.x", "latest", "2024", "0.99", "0.1", "0.4.38 x"])
+def test_other_text_is_refused(text):
+    with pytest.raises(ValueError, match="written-for must"):
+        parse_version(text)
+
+
+def test_a_number_is_refused_because_it_loses_zeros():
+    with pytest.raises(TypeError, match=r"as text"):
+        parse_version(0.10)
