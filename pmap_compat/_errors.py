@@ -17,9 +17,9 @@ class DeletedArgumentError(ValueError, RuntimeError):
     """An argument's buffer is gone. The legacy engine raised either type, by where it noticed."""
 
 
-def invalid_value_error(name: str, error: BaseException | None) -> FloatingPointError:
+def invalid_value_error(name: str, kind: str) -> FloatingPointError:
     return FloatingPointError(
-        f"Invalid value ({getattr(error, 'ty', error)}) encountered in the parallel computation "
+        f"Invalid value ({kind}) encountered in the parallel computation "
         f"of {name}. To find the operation, run it under jax.vmap with the same axis_name."
     )
 

@@ -12,10 +12,18 @@ import pytest
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from pmap_compat import UnsupportedJaxError
 from pmap_compat._jax import LEGACY_ENGINE_IS_DEFAULT as ON_LEGACY
+from pmap_compat._jax.extras import is_plain
 
 ROOT = Path(__file__).parent.parent
 needs_our_engine = pytest.mark.skipif(ON_LEGACY, reason="this JAX runs its own legacy engine")
+needs_checkify = pytest.mark.xfail(
+    is_plain() and not ON_LEGACY,
+    reason="public JAX cannot teach checkify a primitive",
+    raises=UnsupportedJaxError,
+    strict=True,
+)
 
 
 def legacy_fails(cause):

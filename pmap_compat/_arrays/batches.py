@@ -4,23 +4,38 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pmap_compat import _jax
-from pmap_compat._arrays.layout import Device, checked_local_devices, row_sharding
+from pmap_compat._arrays.layout import checked_local_devices, row_sharding
 from pmap_compat._arrays.leaves import Leaves, is_concrete, is_traced
 from pmap_compat._arrays.reshaping import reshape_onto, reshaped_on_one_device
-from pmap_compat._jax import buffers, tracing
+from pmap_compat._jax import buffers, guards, tracing
+from pmap_compat._jax.types import Device, PyTree, Value
 
 
-def shard(tree: Any, devices: Sequence[Device] | None = None, *, pad: bool = False) -> Any:
-    """Turn each `[batch, ...]` leaf into `[devices, batch / devices, ...]`, a row on each device.
+@guards.explicitly
+def shard(tree: PyTree, devices: Sequence[Device] | None = None, *, pad: bool = False) -> PyTree:
+    """Split a batch over the devices.
 
-    With `pad`, an uneven batch is first filled up with zeros, which `unshard` can drop.
+    Args:
+      tree: A pytree of arrays of shape `[batch, ...]`.
+      devices: Devices of this process; by default, all of them.
+      pad: Whether to fill up an uneven batch with zeros, which `unshard` can drop again.
+
+    Returns:
+      The pytree, with leaves of shape `[devices, batch / devices, ...]`, each part on its device.
+
+    Raises:
+      ValueError: If the batch does not divide among the devices, and `pad` is false.
+
+    Example:
+      >>> import numpy as np, pmap_compat
+      >>> pmap_compat.shard(np.zeros((32, 5))).shape
+      (8, 4, 5)
     """
     targets = checked_local_devices(devices, "shard")
     leaves, number = Leaves(tree, "shard"), len(targets)
@@ -44,10 +59,24 @@ def shard(tree: Any, devices: Sequence[Device] | None = None, *, pad: bool = Fal
     return leaves.rebuild(reshape_onto(arrays, shapes, [row_sharding(targets)] * len(arrays)))
 
 
-def unshard(tree: Any, size: int | None = None) -> Any:
-    """Undo `shard`: merge the two leading axes, and keep the first `size` examples.
+@guards.explicitly
+def unshard(tree: PyTree, size: int | None = None) -> PyTree:
+    """Undo `shard`, by merging the two leading axes.
 
-    The results are uncommitted arrays on one device; NumPy leaves stay on the host.
+    Args:
+      tree: A pytree of arrays of shape `[devices, batch / devices, ...]`.
+      size: How many examples to keep; by default, all.
+
+    Returns:
+      The pytree, with uncommitted arrays on one device. NumPy leaves stay on the host.
+
+    Raises:
+      ValueError: If a leaf has fewer than two axes, or fewer than `size` examples.
+
+    Example:
+      >>> import numpy as np, pmap_compat
+      >>> pmap_compat.unshard(pmap_compat.shard(np.arange(3), pad=True), 3).tolist()
+      [0, 1, 2]
     """
     leaves = Leaves(tree, "unshard")
     results = []
@@ -62,7 +91,7 @@ def unshard(tree: Any, size: int | None = None) -> Any:
     return leaves.rebuild(results)
 
 
-def _merged(x: Any, shape: tuple[int, ...], size: int | None) -> Any:
+def _merged(x: Value, shape: tuple[int, ...], size: int | None) -> Value:
     if not is_concrete(x):
         return x.reshape(shape)[:size]
     merged = reshaped_on_one_device(x, shape, min(x.devices(), key=lambda device: device.id))
@@ -70,7 +99,7 @@ def _merged(x: Any, shape: tuple[int, ...], size: int | None) -> Any:
         return buffers.uncommitted(merged if size is None else merged[:size])
 
 
-def _padded(x: Any, missing: int) -> Any:
+def _padded(x: Value, missing: int) -> Value:
     widths = [(0, missing)] + [(0, 0)] * (x.ndim - 1)
     if is_traced(x):
         return jnp.pad(x, widths)

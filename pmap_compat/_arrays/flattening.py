@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -13,12 +12,27 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pmap_compat._arrays.layout import COPIES, ROWS, device_cache, row_sharding
 from pmap_compat._arrays.leaves import Leaves, is_concrete
 from pmap_compat._arrays.reshaping import Shape, reshape_onto
+from pmap_compat._jax import guards
+from pmap_compat._jax.types import Device, PyTree, Value
 
 
-def flatten_axes(tree: Any, ndim: int = 2) -> Any:
-    """Merge the first `ndim` axes of each leaf into one, in the order of the nested pmap's devices.
+def flatten_axes(tree: PyTree, ndim: int = 2) -> PyTree:
+    """Merge the leading axes of nested maps into one, in the order of the nest's devices.
 
-    An array that is spread over one device per merged row stays on those devices.
+    Args:
+      tree: A pytree of arrays.
+      ndim: How many leading axes to merge.
+
+    Returns:
+      The reshaped pytree. An array that has a device for each merged row stays on those devices.
+
+    Raises:
+      ValueError: If `ndim` is below 1, or above the rank of a leaf.
+
+    Example:
+      >>> import numpy as np, pmap_compat
+      >>> pmap_compat.flatten_axes(np.zeros((2, 4, 5))).shape
+      (8, 5)
     """
     if operator.index(ndim) < 1:
         raise ValueError(f"flatten_axes: `ndim` must be at least 1, but is {ndim}.")
@@ -30,8 +44,24 @@ def flatten_axes(tree: Any, ndim: int = 2) -> Any:
     return _reshape(leaves, shapes, 1)
 
 
-def unflatten_axes(tree: Any, sizes: Sequence[int]) -> Any:
-    """Split the leading axis of each leaf into `sizes`, of which one may be -1. No row moves."""
+def unflatten_axes(tree: PyTree, sizes: Sequence[int]) -> PyTree:
+    """Undo `flatten_axes`, by splitting the leading axis.
+
+    Args:
+      tree: A pytree of arrays.
+      sizes: The sizes of the new axes. One may be -1, for whatever is left.
+
+    Returns:
+      The reshaped pytree. No data moves between devices.
+
+    Raises:
+      ValueError: If the product of `sizes` is not the size of a leaf's leading axis.
+
+    Example:
+      >>> import numpy as np, pmap_compat
+      >>> pmap_compat.unflatten_axes(np.zeros((8, 5)), (2, -1)).shape
+      (2, 4, 5)
+    """
     wanted = _sizes(sizes, "unflatten_axes", may_infer=True)
     leaves = Leaves(tree, "unflatten_axes")
     known = math.prod(size for size in wanted if size != -1)
@@ -49,9 +79,22 @@ def unflatten_axes(tree: Any, sizes: Sequence[int]) -> Any:
 
 
 def axis_index_groups(sizes: Sequence[int], axis: int | Sequence[int]) -> list[list[int]]:
-    """The groups that make a collective on the flattened map act along original axes only.
+    """The groups that make a collective on a flattened map act along some of the original axes.
 
-    `lax.psum(x, "flat", axis_index_groups=axis_index_groups((2, 4), 1))` is the inner `psum`.
+    Args:
+      sizes: The sizes of the original axes, outermost first.
+      axis: The position in `sizes` of the axis to act along, or several positions.
+
+    Returns:
+      A value for the `axis_index_groups` argument of `jax.lax.psum` and its relatives.
+
+    Raises:
+      ValueError: If a size is not positive, or a position is out of range or repeated.
+
+    Example:
+      >>> import pmap_compat
+      >>> pmap_compat.axis_index_groups((2, 3), 1)
+      [[0, 1, 2], [3, 4, 5]]
     """
     shape = _sizes(sizes, "axis_index_groups", may_infer=False)
     listed = list(map(operator.index, axis if isinstance(axis, Iterable) else [axis]))
@@ -76,7 +119,8 @@ def _sizes(sizes: Sequence[int], caller: str, may_infer: bool) -> tuple[int, ...
     return listed
 
 
-def _reshape(leaves: Leaves, shapes: Sequence[Shape], mapped: int) -> Any:
+@guards.explicitly
+def _reshape(leaves: Leaves, shapes: Sequence[Shape], mapped: int) -> PyTree:
     results, spread = list(leaves.data), {}
     for i, (x, shape) in enumerate(zip(leaves.data, shapes)):
         leaves.require_local(i)
@@ -92,7 +136,7 @@ def _reshape(leaves: Leaves, shapes: Sequence[Shape], mapped: int) -> Any:
     return leaves.rebuild(results)
 
 
-def _devices_in_order(x: Any) -> tuple[Any, ...]:
+def _devices_in_order(x: Value) -> tuple[Device, ...]:
     if not is_concrete(x):
         return ()
     indices = x.sharding.devices_indices_map(x.shape)
@@ -100,7 +144,7 @@ def _devices_in_order(x: Any) -> tuple[Any, ...]:
 
 
 @device_cache
-def _grid_sharding(devices: tuple[Any, ...], sizes: Shape) -> NamedSharding:
+def _grid_sharding(devices: tuple[Device, ...], sizes: Shape) -> NamedSharding:
     """One mesh axis for each mapped axis."""
     if len(sizes) == 1:
         return row_sharding(devices)

@@ -14,14 +14,30 @@ from pmap_compat._arrays.layout import default_mesh, device_cache, row_sharding,
 from pmap_compat._arrays.leaves import Leaves, is_concrete, is_traced
 from pmap_compat._arrays.rows import local_part
 from pmap_compat._arrays.transfer import blocks, extent_of, place, plain_aval
-from pmap_compat._jax import buffers
+from pmap_compat._jax import buffers, guards
+from pmap_compat._jax.types import Aval, Device, PyTree, Sharding, Value
 
 
-def to_global(tree: Any, axis: int | None = 0, *, mesh: Mesh | None = None) -> Any:
-    """Join the processes' rows along `axis` into arrays sharded over every axis of `mesh`.
+def to_global(tree: PyTree, axis: int | None = 0, *, mesh: Mesh | None = None) -> PyTree:
+    """Join the rows of all processes into the global arrays that `jit` and `shard_map` take.
 
-    With `axis=None` the processes hold the same whole value, and the result is replicated. The
-    default mesh is that of `pmap_compat.sharding`. Nothing is sent between processes.
+    Nothing is sent between processes, and data that is in place is shared, not copied.
+
+    Args:
+      tree: This process's part of each array.
+      axis: The axis to join along. None means that every process passes the same whole value.
+      mesh: The mesh over all of whose axes to split; by default, that of `pmap_compat.sharding`.
+
+    Returns:
+      The pytree of global arrays, which are replicated if `axis` is None.
+
+    Raises:
+      ValueError: If a leaf lacks the axis, or does not divide among this process's devices.
+
+    Example:
+      >>> import numpy as np, pmap_compat
+      >>> pmap_compat.to_global(np.zeros((8, 5))).sharding == pmap_compat.sharding.FIRST_DIM
+      True
     """
     mesh = default_mesh() if mesh is None else _checked_mesh(mesh, "to_global")
     leaves = Leaves(tree, "to_global")
@@ -29,11 +45,26 @@ def to_global(tree: Any, axis: int | None = 0, *, mesh: Mesh | None = None) -> A
     return join(leaves, [sharded_along(mesh, along) for along in axes])
 
 
-def to_host_local(tree: Any, axis: int | None = 0, *, mesh: Mesh | None = None) -> Any:
-    """This process's rows along `axis`, laid out as pmap lays them out; with None, the whole value.
+@guards.explicitly
+def to_host_local(tree: PyTree, axis: int | None = 0, *, mesh: Mesh | None = None) -> PyTree:
+    """Undo `to_global`, by taking this process's rows. Nothing is sent between processes.
 
-    A replicated leaf gives the rows that sharding it over `mesh` (by default, its own) would put
-    here. Nothing is sent between processes.
+    Args:
+      tree: A pytree of global arrays.
+      axis: The axis that is split over the processes. None takes the whole of a replicated value.
+      mesh: Matters for a leaf that is replicated although `axis` is given. Each process then gets
+        the rows that it would hold if the leaf were split over this mesh (by default, its own).
+
+    Returns:
+      The pytree of this process's arrays, laid out as the outputs of `pmap` are.
+
+    Raises:
+      ValueError: If a leaf is split over the processes along another axis than `axis`.
+
+    Example:
+      >>> import numpy as np, pmap_compat
+      >>> pmap_compat.to_host_local(pmap_compat.to_global(np.zeros((8, 5)))).shape
+      (8, 5)
     """
     if mesh is not None:
         _checked_mesh(mesh, "to_host_local")
@@ -47,7 +78,8 @@ def sharded_along(mesh: Mesh, axis: int | None) -> NamedSharding:
     return NamedSharding(mesh, row_spec(axis, names[0] if len(names) == 1 else names))
 
 
-def join(leaves: Leaves, shardings: list[Any]) -> Any:
+@guards.explicitly
+def join(leaves: Leaves, shardings: list[Sharding]) -> PyTree:
     """Global arrays of which `leaves` are this process's parts."""
     return leaves.rebuild([_global(leaves, i, sharding) for i, sharding in enumerate(shardings)])
 
@@ -60,7 +92,7 @@ def _checked_mesh(mesh: Any, caller: str) -> Mesh:
     return mesh
 
 
-def _global(leaves: Leaves, index: int, sharding: Any) -> Any:
+def _global(leaves: Leaves, index: int, sharding: Sharding) -> Value:
     x, aval = leaves.data[index], leaves.aval(index)
     if is_traced(x):
         if not sharding.is_fully_addressable:
@@ -93,14 +125,14 @@ def _global(leaves: Leaves, index: int, sharding: Any) -> Any:
     return buffers.assemble_in_place(whole, sharding, _shards(x, aval, cells, block), list(cells))
 
 
-def _tiling(sharding: Any, ndim: int) -> list[int]:
+def _tiling(sharding: Sharding, ndim: int) -> list[int]:
     """Into how many parts `sharding` cuts each axis."""
     size = sharding.num_devices
     return [size // part for part in sharding.shard_shape((size,) * ndim)]
 
 
 @device_cache
-def _cells(sharding: Any, ndim: int) -> dict[Any, tuple[int, ...]]:
+def _cells(sharding: Sharding, ndim: int) -> dict[Device, tuple[int, ...]]:
     """Which part of this process's data each of its devices holds, along each axis."""
     tiling = tuple(_tiling(sharding, ndim))
     indices = sharding.addressable_devices_indices_map(tiling)
@@ -109,7 +141,9 @@ def _cells(sharding: Any, ndim: int) -> dict[Any, tuple[int, ...]]:
     return {dev: tuple(map(list.index, held, start)) for dev, start in starts.items()}
 
 
-def _shards(x: Any, aval: Any, cells: dict[Any, tuple[int, ...]], block: list[int]) -> list[Any]:
+def _shards(
+    x: Value, aval: Aval, cells: dict[Device, tuple[int, ...]], block: list[int]
+) -> list[Any]:
     """Each device's part of `x`: an existing shard if there is one, on that device if possible."""
     existing: dict[Any, dict[Any, Any]] = {}
     if isinstance(x, jax.Array):
@@ -125,7 +159,7 @@ def _shards(x: Any, aval: Any, cells: dict[Any, tuple[int, ...]], block: list[in
     return shards
 
 
-def _local(leaves: Leaves, index: int, axis: int | None, mesh: Mesh | None) -> Any:
+def _local(leaves: Leaves, index: int, axis: int | None, mesh: Mesh | None) -> Value:
     x = leaves.data[index]
     along = None if axis is None else leaves.axis(index, axis)
     if not is_concrete(x) or x.sharding.num_devices == 1:
@@ -157,7 +191,7 @@ def _local(leaves: Leaves, index: int, axis: int | None, mesh: Mesh | None) -> A
     return place(part, row_sharding(devices[: math.gcd(rows, len(devices))], along))
 
 
-def _relabelled(x: jax.Array, shape: tuple[int, ...], sharding: Any) -> jax.Array:
+def _relabelled(x: jax.Array, shape: tuple[int, ...], sharding: Sharding) -> jax.Array:
     return buffers.relabel(x, plain_aval(shape, x.dtype, x.weak_type), sharding)
 
 

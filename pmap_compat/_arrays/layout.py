@@ -12,7 +12,8 @@ import jax.extend.backend
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-Device = Any
+from pmap_compat._jax.types import Device, Sharding
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Every pmap uses these names, whatever its `axis_name`. The outputs of different pmaps then have
@@ -112,7 +113,7 @@ def rows_on_mesh(mesh: Any, axis: int | None) -> NamedSharding:
     return NamedSharding(mesh, row_spec(axis))
 
 
-def is_row_sharding(sharding: Any) -> bool:
+def is_row_sharding(sharding: Sharding) -> bool:
     """Whether this is the sharding of an array that came from pmap or from our helpers."""
     return (
         isinstance(sharding, NamedSharding)
@@ -121,6 +122,6 @@ def is_row_sharding(sharding: Any) -> bool:
     )
 
 
-def has_explicit_axes(sharding: Any) -> bool:
+def has_explicit_axes(sharding: Sharding) -> bool:
     is_named = isinstance(sharding, NamedSharding)
     return is_named and jax.sharding.AxisType.Explicit in sharding.mesh.axis_types

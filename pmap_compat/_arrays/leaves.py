@@ -11,17 +11,18 @@ import numpy as np
 from pmap_compat._arrays.layout import is_row_sharding
 from pmap_compat._errors import DeletedArgumentError, describe
 from pmap_compat._jax import tracing
-from pmap_compat._jax.buffers import ArrayImpl
+from pmap_compat._jax.buffers import IS_ARRAY_TYPE
+from pmap_compat._jax.types import Aval, PyTree, Value
 
-abstractify: Callable[[Any], Any] = jax.api_util.shaped_abstractify
+abstractify: Callable[[Value], Aval] = jax.api_util.shaped_abstractify
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: Value) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def is_key(value: Any) -> bool:
-    if type(value) is ArrayImpl:
+def is_key(value: Value) -> bool:
+    if IS_ARRAY_TYPE[type(value)]:
         return False
     dtype = getattr(value, "dtype", None)
     if dtype is None or isinstance(dtype, np.dtype):
@@ -29,16 +30,16 @@ def is_key(value: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
-def is_concrete(value: Any) -> bool:
-    return type(value) is ArrayImpl or (isinstance(value, jax.Array) and not is_traced(value))
+def is_concrete(value: Value) -> bool:
+    return IS_ARRAY_TYPE[type(value)] or (isinstance(value, jax.Array) and not is_traced(value))
 
 
-def is_output(value: Any) -> bool:
+def is_output(value: Value) -> bool:
     """Whether this is an array from pmap or from a placing helper."""
     return is_concrete(value) and is_row_sharding(value.sharding) and value.is_fully_addressable
 
 
-def on_raw_data(function: Callable[[Any], Any], value: Any) -> Any:
+def on_raw_data(function: Callable[[Value], Value], value: Value) -> Value:
     """Apply `function`, which leaves trailing axes alone, to an array or to a key's data."""
     if not is_key(value):
         return function(value)
@@ -49,7 +50,7 @@ def on_raw_data(function: Callable[[Any], Any], value: Any) -> Any:
 class Leaves:
     """A pytree argument of a helper, flattened, with keys replaced by their data."""
 
-    def __init__(self, tree: Any, caller: str, argument: str = "tree") -> None:
+    def __init__(self, tree: PyTree, caller: str, argument: str = "tree") -> None:
         self._tree, self._caller, self._argument = tree, caller, argument
         self.originals, self.structure = jax.tree_util.tree_flatten(tree)
         self.data = list(self.originals)
@@ -63,7 +64,7 @@ class Leaves:
         for i in self._keys:
             self.data[i] = _key_operation(jax.random.key_data, self.data[i])
 
-    def rebuild(self, data: Sequence[Any]) -> Any:
+    def rebuild(self, data: Sequence[Value]) -> PyTree:
         leaves = list(data)
         for i in self._keys:
             impl = jax.random.key_impl(self.originals[i])
@@ -78,7 +79,7 @@ class Leaves:
         leaf = describe(self.originals[index])
         return ValueError(f"{self._caller}: {self.name(index)} is {leaf}, {problem}")
 
-    def aval(self, index: int) -> Any:
+    def aval(self, index: int) -> Aval:
         leaf = self.data[index]
         try:
             return abstractify(leaf)
@@ -107,7 +108,7 @@ class Leaves:
         return axis % rank
 
 
-def _key_operation(function: Callable[..., Any], value: Any, **options: Any) -> Any:
+def _key_operation(function: Callable[..., Any], value: Value, **options: Any) -> Any:
     if is_traced(value):
         return function(value, **options)
     with tracing.eagerly():

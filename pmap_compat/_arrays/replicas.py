@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,26 +11,79 @@ import numpy as np
 from jax import lax
 
 from pmap_compat import _jax
-from pmap_compat._arrays.layout import Device, checked_local_devices, row_sharding
+from pmap_compat._arrays.layout import checked_local_devices, row_sharding
 from pmap_compat._arrays.leaves import Leaves, is_traced
 from pmap_compat._arrays.transfer import apply_in_batches, on_one_device, plain_aval
 from pmap_compat._errors import describe
-from pmap_compat._jax import buffers
+from pmap_compat._jax import buffers, guards
+from pmap_compat._jax.types import Aval, Device, PyTree, Value
 
 
-def replicate(tree: Any, devices: Sequence[Device] | None = None) -> Any:
-    """Give each leaf a leading axis with one copy per device; by default, per local device."""
+def replicate(tree: PyTree, devices: Sequence[Device] | None = None) -> PyTree:
+    """Put a copy of each leaf on each device, along a new leading axis.
+
+    Args:
+      tree: A pytree of arrays, scalars and random keys.
+      devices: Devices of this process; by default, all of them.
+
+    Returns:
+      The pytree, with leaves of shape `[len(devices), ...]` that `pmap` takes without moving them.
+
+    Raises:
+      TypeError: If a leaf is not numeric.
+      ValueError: If `devices` is empty, repeats a device, or has one of another process.
+
+    Example:
+      >>> import numpy as np, pmap_compat
+      >>> pmap_compat.replicate({"w": np.zeros(3)})["w"].shape
+      (8, 3)
+    """
     return _replicate(tree, checked_local_devices(devices, "replicate"), "replicate")
 
 
-def device_put_replicated(x: Any, devices: Sequence[Device]) -> Any:
-    """The legacy `jax.device_put_replicated`: `replicate`, with the devices required."""
+def device_put_replicated(x: PyTree, devices: Sequence[Device]) -> PyTree:
+    """The removed `jax.device_put_replicated`: `replicate`, with the devices required.
+
+    Args:
+      x: A pytree of arrays, scalars and random keys.
+      devices: Devices of this process.
+
+    Returns:
+      The pytree, with leaves of shape `[len(devices), ...]`.
+
+    Raises:
+      TypeError: If a leaf is not numeric.
+      ValueError: If `devices` is empty, repeats a device, or has one of another process.
+
+    Example:
+      >>> import jax, pmap_compat
+      >>> pmap_compat.device_put_replicated(7, jax.devices()[:2]).tolist()
+      [7, 7]
+    """
     caller = "device_put_replicated"
     return _replicate(x, checked_local_devices(() if devices is None else devices, caller), caller)
 
 
-def device_put_sharded(shards: Sequence[Any], devices: Sequence[Device]) -> Any:
-    """Stack equally shaped pytrees along a new leading axis, with `shards[i]` on `devices[i]`."""
+@guards.explicitly
+def device_put_sharded(shards: Sequence[PyTree], devices: Sequence[Device]) -> PyTree:
+    """The removed `jax.device_put_sharded`: stack pytrees, with `shards[i]` on `devices[i]`.
+
+    Args:
+      shards: One pytree for each device, all with the same structure, shapes and dtypes.
+      devices: Devices of this process.
+
+    Returns:
+      One pytree, with leaves of shape `[len(devices), ...]`.
+
+    Raises:
+      TypeError: If `shards` is not a sequence, or a leaf is not numeric.
+      ValueError: If the shards differ in type, or their number is not that of the devices.
+
+    Example:
+      >>> import jax, pmap_compat
+      >>> pmap_compat.device_put_sharded([1, 2], jax.devices()[:2]).tolist()
+      [1, 2]
+    """
     caller = "device_put_sharded"
     if not isinstance(shards, Sequence):
         raise TypeError(
@@ -54,7 +106,8 @@ def device_put_sharded(shards: Sequence[Any], devices: Sequence[Device]) -> Any:
     return parts[0].rebuild(_stacked(avals, list(zip(*rows)), targets))
 
 
-def _replicate(tree: Any, devices: tuple[Device, ...], caller: str) -> Any:
+@guards.explicitly
+def _replicate(tree: PyTree, devices: tuple[Device, ...], caller: str) -> PyTree:
     leaves = Leaves(tree, caller)
     avals = [leaves.aval(i) for i in range(len(leaves.data))]
     if any(map(is_traced, leaves.data)):
@@ -65,7 +118,7 @@ def _replicate(tree: Any, devices: tuple[Device, ...], caller: str) -> Any:
     return leaves.rebuild(_stacked(avals, [[row] * len(devices) for row in rows], devices))
 
 
-def _common_types(parts: Sequence[Leaves]) -> list[Any]:
+def _common_types(parts: Sequence[Leaves]) -> list[Aval]:
     first = parts[0]
     avals = [first.aval(i) for i in range(len(first.data))]
     for number, part in enumerate(parts[1:], 1):
@@ -89,7 +142,7 @@ def _common_types(parts: Sequence[Leaves]) -> list[Any]:
     return avals
 
 
-def _as_rows(values: Sequence[Any], avals: Sequence[Any], device: Device) -> list[Any]:
+def _as_rows(values: Sequence[Value], avals: Sequence[Aval], device: Device) -> list[Value]:
     """Each value with a leading axis of size 1, in a buffer of its own that may be donated."""
     arrays = {i: on_one_device(x, device) for i, x in enumerate(values) if isinstance(x, jax.Array)}
     expanded = apply_in_batches(_add_axis, list(arrays.values()), [0] * len(arrays))
@@ -106,10 +159,10 @@ def _add_axis(arrays: list[jax.Array], axes: tuple[int, ...]) -> list[jax.Array]
 
 
 def _stacked(
-    avals: Sequence[Any], shards: Sequence[Sequence[Any]], devices: tuple[Device, ...]
-) -> list[Any]:
+    avals: Sequence[Aval], shards: Sequence[Sequence[Value]], devices: tuple[Device, ...]
+) -> list[Value]:
     sharding = row_sharding(devices)
-    stacked: list[Any] = []
+    stacked: list[Value] = []
     for aval, rows in zip(avals, shards):
         whole = plain_aval((len(devices), *aval.shape), aval.dtype, aval.weak_type)
         if aval.dtype == jax.dtypes.float0:

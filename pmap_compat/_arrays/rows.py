@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -15,14 +15,31 @@ from jax.sharding import PartitionSpec
 from pmap_compat._arrays.layout import device_cache, is_row_sharding
 from pmap_compat._arrays.leaves import Leaves, is_traced
 from pmap_compat._arrays.transfer import apply_in_batches, blocks, plain_aval
-from pmap_compat._jax import buffers, dispatch, tracing
+from pmap_compat._jax import buffers, call_cache, guards, tracing
+from pmap_compat._jax.table import CALL_CACHE
+from pmap_compat._jax.types import Aval, PyTree, Sharding, Value
 
 
-def unreplicate(tree: Any, *, axis: int = 0, check: bool = False) -> Any:
-    """Take the first row of each leaf, as an uncommitted array on the device that holds it.
+@guards.explicitly
+def unreplicate(tree: PyTree, *, axis: int = 0, check: bool = False) -> PyTree:
+    """Take `x[0]` of each leaf from the device that holds it, without involving the others.
 
-    Of a global array, that is the first row that this process holds. With `check`, raise a
-    ValueError that names each leaf whose rows differ; NaNs in the same places count as equal.
+    Args:
+      tree: A pytree of arrays. Of a global array, this process's first row is taken.
+      axis: The mapped axis.
+      check: Whether to make sure that all rows are equal. NaNs in the same places count as equal.
+
+    Returns:
+      The pytree without that axis. Its arrays are uncommitted, and survive donation of `tree`.
+
+    Raises:
+      ValueError: If a leaf lacks the axis or was donated, or, with `check`, if its rows differ.
+
+    Example:
+      >>> import pmap_compat
+      >>> state = pmap_compat.replicate({"step": 3})
+      >>> int(pmap_compat.unreplicate(state, check=True)["step"])
+      3
     """
     leaves = Leaves(tree, "unreplicate")
     if check:
@@ -30,7 +47,7 @@ def unreplicate(tree: Any, *, axis: int = 0, check: bool = False) -> Any:
     results, shards, axes, positions = list(leaves.data), [], [], []
     for i, x in enumerate(leaves.data):
         along = leaves.axis(i, axis)
-        if type(x) is buffers.ArrayImpl and (
+        if buffers.IS_ARRAY_TYPE[type(x)] and (
             read := _first_shard_reader(x.sharding, x.aval, along)
         ):
             shards.append(read(x))
@@ -47,14 +64,37 @@ def unreplicate(tree: Any, *, axis: int = 0, check: bool = False) -> Any:
     return leaves.rebuild(results)
 
 
-@dispatch.uncommitted_results
+def with_uncommitted_results(jitted: Any) -> Callable[..., list[jax.Array]]:
+    """`jitted(arrays, statics)` for arrays on one device, with results that are free to move."""
+
+    def plain(arrays: list[jax.Array], statics: Hashable) -> list[jax.Array]:
+        return list(map(buffers.uncommitted, jitted(arrays, statics)))
+
+    def miss(arrays: list[jax.Array], statics: Hashable) -> tuple[list[jax.Array], Any]:
+        # Uncommitted arguments would move to the default device, unlike a shortcut's.
+        if jax.config.jax_disable_jit or not all(array.committed for array in arrays):
+            return plain(arrays, statics), None
+        results, compiled = plain(arrays, statics), jitted.lower(arrays, statics).compile()
+        shardings, structure = [x.sharding for x in arrays], jax.tree.structure(results)
+        return results, call_cache.shortcut(compiled, shardings, results, structure)
+
+    @functools.cache
+    def cached() -> Callable[..., list[jax.Array]]:
+        return call_cache.cached(jitted.__name__, miss, [1], jax.device_put)
+
+    return lambda *args: (cached() if CALL_CACHE.on else plain)(*args)
+
+
+@with_uncommitted_results
 @functools.partial(jax.jit, static_argnums=1)
 def _first_rows(arrays: list[jax.Array], axes: tuple[int, ...]) -> list[jax.Array]:
     return [lax.index_in_dim(x, 0, axis, keepdims=False) for x, axis in zip(arrays, axes)]
 
 
 @device_cache
-def _first_shard_reader(sharding: Any, aval: Any, axis: int) -> Callable[[Any], jax.Array] | None:
+def _first_shard_reader(
+    sharding: Sharding, aval: Aval, axis: int
+) -> Callable[[Any], jax.Array] | None:
     """How to get the shard that starts with the first row, if one holds that row whole."""
     position, extent = blocks(sharding, aval.shape)[0]
     sizes = enumerate(zip(extent, aval.shape))
@@ -64,7 +104,7 @@ def _first_shard_reader(sharding: Any, aval: Any, axis: int) -> Callable[[Any], 
 
 
 @device_cache
-def shard_reader(sharding: Any, aval: Any, position: int) -> Callable[[Any], jax.Array]:
+def shard_reader(sharding: Sharding, aval: Aval, position: int) -> Callable[[Any], jax.Array]:
     if position or not is_row_sharding(sharding) or sharding.num_devices == 1 or aval.size == 0:
         return lambda x: buffers.shard_at(x, position)
     shard_aval = plain_aval(sharding.shard_shape(aval.shape), aval.dtype, aval.weak_type)
@@ -72,7 +112,7 @@ def shard_reader(sharding: Any, aval: Any, position: int) -> Callable[[Any], jax
     return lambda x: buffers.first_shard(x, shard_aval, replicated)
 
 
-def _from_host(row: Any) -> Any:
+def _from_host(row: Value) -> Value:
     """On a device, unless that would lose bits, as it does of float64 while x64 is off."""
     row = np.array(row)
     if row.dtype.kind in "OSU" or row.dtype == jax.dtypes.float0:

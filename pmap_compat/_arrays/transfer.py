@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from pmap_compat._arrays.layout import Device, device_cache
+from pmap_compat._arrays.layout import device_cache
 from pmap_compat._arrays.leaves import on_raw_data
-from pmap_compat._jax import buffers, tracing
+from pmap_compat._jax import buffers, guards, tracing
+from pmap_compat._jax.table import BATCHED_TRANSFERS
+from pmap_compat._jax.types import Aval, Device, DType, Sharding, Value
 
-_Move = Callable[[Any], jax.Array]
+_Move = Callable[[Value], jax.Array]
 
 # XLA compiles many small programs faster than one with thousands of results.
 _LEAVES_PER_PROGRAM = 128
@@ -31,7 +33,7 @@ def extent_of(index: Sequence[Any], shape: tuple[int, ...]) -> tuple[range, ...]
 
 
 @device_cache
-def blocks(sharding: Any, shape: tuple[int, ...]) -> tuple[Block, ...]:
+def blocks(sharding: Sharding, shape: tuple[int, ...]) -> tuple[Block, ...]:
     """The distinct addressable shards of an array, in the order of their contents."""
     first: dict[tuple[range, ...], int] = {}
     for position, index in enumerate(sharding.addressable_devices_indices_map(shape).values()):
@@ -41,7 +43,7 @@ def blocks(sharding: Any, shape: tuple[int, ...]) -> tuple[Block, ...]:
 
 
 @device_cache
-def equivalent(source: Any, target: Any, ndim: int) -> bool:
+def equivalent(source: Sharding, target: Sharding, ndim: int) -> bool:
     """Whether both shardings put the same parts of an array in the same memories."""
     if source.memory_kind != target.memory_kind or source.device_set != target.device_set:
         return False
@@ -51,18 +53,18 @@ def equivalent(source: Any, target: Any, ndim: int) -> bool:
 
 
 @device_cache
-def plain_aval(shape: tuple[int, ...], dtype: Any, weak_type: bool = False) -> Any:
+def plain_aval(shape: tuple[int, ...], dtype: DType, weak_type: bool = False) -> Aval:
     with tracing.without_mesh():
         return jax.core.ShapedArray(shape, dtype, weak_type=weak_type)
 
 
-def has_custom_layout(x: Any) -> bool:
+def has_custom_layout(x: Value) -> bool:
     """Whether `x` orders its memory its own way, which executables misread without a word."""
     return _relayout(x) is not None
 
 
-def _relayout(x: Any) -> Any:
-    if type(x) is not buffers.ArrayImpl or (layout := buffers.memory_layout(x)) is None:
+def _relayout(x: Value) -> Any:
+    if not buffers.IS_ARRAY_TYPE[type(x)] or (layout := buffers.memory_layout(x)) is None:
         return None
     return _default_format_if_other(layout, x.sharding, x.aval)
 
@@ -70,13 +72,13 @@ def _relayout(x: Any) -> Any:
 _default_format_if_other = device_cache(buffers.default_format_if_other)
 
 
-def place(value: Any, sharding: Any) -> jax.Array:
+def place(value: Value, sharding: Sharding) -> jax.Array:
     """`value` under a fully addressable `sharding`. The result may share its buffers."""
-    if type(value) is np.ndarray and value.dtype.kind in "fiubc":
+    if type(value) is np.ndarray and value.dtype.kind in "fiubc" and BATCHED_TRANSFERS.on:
         return _host_move(sharding, value.shape, value.dtype, jax.config.jax_enable_x64)(value)
-    if type(value) is buffers.ArrayImpl:
+    if buffers.IS_ARRAY_TYPE[type(value)]:
         if (default := _relayout(value)) is not None:
-            with tracing.eagerly():
+            with tracing.eagerly(), jax.transfer_guard("allow"):
                 value = jax.device_put(value, default)
         if value.sharding is sharding:
             return value
@@ -89,24 +91,24 @@ def place(value: Any, sharding: Any) -> jax.Array:
 
 
 @device_cache
-def _host_move(sharding: Any, shape: tuple[int, ...], dtype: Any, x64: bool) -> _Move:
+def _host_move(sharding: Sharding, shape: tuple[int, ...], dtype: DType, x64: bool) -> _Move:
     return _sender(plain_aval(shape, jax.dtypes.canonicalize_dtype(dtype)), sharding, copy=False)
 
 
-def _sender(aval: Any, sharding: Any, copy: bool) -> _Move:
+def _sender(aval: Aval, sharding: Sharding, copy: bool) -> _Move:
     """From a NumPy array of this type to its shards."""
     devices, indices = _parts(sharding, aval.shape)
     return lambda x: buffers.assemble(aval, sharding, [x[i] for i in indices], devices, copy)
 
 
 @device_cache
-def _parts(sharding: Any, shape: tuple[int, ...]) -> tuple[list[Device], list[Any]]:
+def _parts(sharding: Sharding, shape: tuple[int, ...]) -> tuple[list[Device], list[Any]]:
     indices = sharding.addressable_devices_indices_map(shape)
     return list(indices), [index or ... for index in indices.values()]
 
 
 @device_cache
-def _direct_move(source: Any, target: Any, aval: Any) -> _Move | None:
+def _direct_move(source: Sharding, target: Sharding, aval: Aval) -> _Move | None:
     """A quicker way than JAX's general one, which plans each move anew or compiles a slicer."""
     if source.memory_kind != target.memory_kind or equivalent(source, target, aval.ndim):
         return None
@@ -116,6 +118,8 @@ def _direct_move(source: Any, target: Any, aval: Any) -> _Move | None:
     devices, indices = _parts(target, aval.shape)
     if source.num_devices == 1 and all(d.platform == "cpu" for d in source.device_set):
         dtype = aval.dtype
+        if not BATCHED_TRANSFERS.on:
+            return None
         if dtype.kind not in "fiubc" or dtype != jax.dtypes.canonicalize_dtype(dtype):
             return None
         if len(blocks(target, aval.shape)) < len(devices):
@@ -124,8 +128,8 @@ def _direct_move(source: Any, target: Any, aval: Any) -> _Move | None:
         send = _sender(aval, target, copy=True)
 
         def slice_on_host(x: jax.Array) -> jax.Array:
-            with jax.transfer_guard("allow"):  # A CPU array is host memory already.
-                return send(np.asarray(x))
+            # A CPU array is host memory already, but a guard has to see a move between devices.
+            return buffers.reshard(x, target) if guards.any_is_set() else send(np.asarray(x))
 
         return slice_on_host
     held = {block.extent: block.position for block in blocks(source, aval.shape)}
@@ -140,7 +144,7 @@ def _direct_move(source: Any, target: Any, aval: Any) -> _Move | None:
     return send_shards
 
 
-def on_one_device(array: Any, device: Device) -> Any:
+def on_one_device(array: Value, device: Device) -> Value:
     """`array` as it is, unless it is spread over several devices."""
     if isinstance(array, jax.Array) and array.sharding.num_devices > 1:
         if array.is_fully_replicated:
@@ -154,6 +158,13 @@ def on_one_device(array: Any, device: Device) -> Any:
     return array
 
 
+@device_cache
+def _default_memory(sharding: Sharding) -> Sharding | None:
+    """Where to move an array that a device cannot compute on, such as one in pinned memory."""
+    kind = next(iter(sharding.addressable_devices)).default_memory().kind
+    return None if sharding.memory_kind in (kind, None) else sharding.with_memory_kind(kind)
+
+
 def apply_in_batches(
     program: Callable[..., Sequence[jax.Array]], arrays: Sequence[Any], statics: Sequence[Any]
 ) -> list[jax.Array]:
@@ -163,7 +174,9 @@ def apply_in_batches(
         by_placement.setdefault(array.sharding, []).append(i)
     results: list[Any] = [None] * len(arrays)
     with tracing.eagerly():
-        for members in by_placement.values():
+        for sharding, members in by_placement.items():
+            if (home := _default_memory(sharding)) is not None:
+                arrays = [jax.device_put(x, home) if x.sharding == sharding else x for x in arrays]
             for start in range(0, len(members), _LEAVES_PER_PROGRAM):
                 batch = members[start : start + _LEAVES_PER_PROGRAM]
                 outputs = program([arrays[i] for i in batch], tuple([statics[i] for i in batch]))

@@ -1,4 +1,4 @@
-"""Array construction without the checks and copies of the public functions."""
+"""Taking arrays apart and putting them together: plainly, or without JAX's checks and copies."""
 
 from __future__ import annotations
 
@@ -8,94 +8,141 @@ from typing import Any
 import jax
 import numpy as np
 
-from pmap_compat._jax import LEGACY_ENGINE_IS_DEFAULT, VERSION, find
-
-ArrayImpl = find("array:ArrayImpl")
-_batched_put = find("lib:xla_client.batched_device_put")
-_shard_args = find("interpreters.pxla:shard_args")
-_reuse_input = find("lib:xla_client.ArrayCopySemantics.REUSE_INPUT")
-_relabel = find("array:ArrayImpl._rewrap_with_aval_and_sharding")
-_any_shard = find("array:ArrayImpl._fully_replicated_shard")
-_shards = find("array:ArrayImpl._arrays")
-_raw_layout = find("array:ArrayImpl._pjrt_layout")
+from pmap_compat._jax import LEGACY_ENGINE_IS_DEFAULT, VERSION, guards, tracing
+from pmap_compat._jax.table import BATCHED_TRANSFERS, SHARD_ACCESS
+from pmap_compat._jax.types import Aval, Device, Sharding, Value
 
 
-def shard_at(array: jax.Array, position: int) -> jax.Array:
+class _ArrayTypes(dict[type, bool]):
+    def __missing__(self, kind: type) -> bool:
+        return self.setdefault(kind, kind.__name__ == "ArrayImpl")
+
+
+# Whether a type is that of concrete numeric arrays. `isinstance(x, jax.Array)` is slow, and is
+# true of keys and tracers too.
+IS_ARRAY_TYPE = _ArrayTypes()
+
+
+def is_array(value: object) -> bool:
+    return IS_ARRAY_TYPE[type(value)]
+
+
+def shard_at(array: Any, position: int) -> jax.Array:
     """One addressable shard. The public way builds an index for each of them."""
-    if _shards is None:
-        return array.addressable_shards[position].data
-    return array._arrays[position]  # type: ignore[attr-defined]
+    return array._arrays[position] if SHARD_ACCESS.on else array.addressable_shards[position].data
 
 
-def all_shards(array: jax.Array) -> list[jax.Array]:
-    if _shards is None:
-        return [shard.data for shard in array.addressable_shards]
-    return array._arrays  # type: ignore[attr-defined]
+def all_shards(array: Any) -> list[jax.Array]:
+    return array._arrays if SHARD_ACCESS.on else [s.data for s in array.addressable_shards]
 
 
-def first_shard(array: jax.Array, shard_aval: Any, replicated: Any) -> jax.Array:
+def first_shard(array: jax.Array, shard_aval: Aval, replicated: Sharding) -> jax.Array:
     """Shard 0, without making an array of every other one: half the cost on 8 devices.
 
     `replicated` is a replicated sharding over the same devices, in the same order.
     """
-    if _relabel is None or _any_shard is None:
-        return shard_at(array, 0)
-    if VERSION < (0, 12):  # Later releases check that the array is replicated.
-        return _any_shard(array)
-    return _any_shard(_relabel(array, shard_aval, replicated))
+    return _first_shard(array, shard_aval, replicated) if SHARD_ACCESS.on else shard_at(array, 0)
 
 
-def single_device_sharding(device: Any) -> Any:
+def _first_shard(array: jax.Array, shard_aval: Aval, replicated: Sharding) -> jax.Array:
+    private = SHARD_ACCESS.private
+    if VERSION >= (0, 12):  # These releases check that the array is replicated.
+        array = private.relabel(array, shard_aval, replicated)
+    return private.any_shard(array)
+
+
+def single_device_sharding(device: Device) -> Sharding:
     make = getattr(jax.sharding, "make_single_device_sharding", None)
-    return (make or jax.sharding.SingleDeviceSharding)(device)
+    return (make or jax.sharding.SingleDeviceSharding)(device)  # type: ignore[attr-defined]
 
 
-def is_single_device_sharding(sharding: Any) -> bool:
+def is_single_device_sharding(sharding: Sharding) -> bool:
     """Not the same as having one device: a mesh may have just one."""
     return type(sharding).__name__ == "SingleDeviceSharding"
 
 
 def uncommitted(array: jax.Array) -> jax.Array:
-    """A single-device array's buffer, free to move to wherever it is next used."""
-    if ArrayImpl is None:
-        return jax.device_put(np.asarray(array))
-    aval = array.aval
-    return ArrayImpl(aval, array.sharding, [array], committed=False, _skip_checks=True)
+    """A single-device array on the same device, free to move to wherever it is next used."""
+    if SHARD_ACCESS.on:
+        return _from_buffers(array.aval, array.sharding, [array], committed=False)
+    (device,) = array.devices()
+    with jax.default_device(device), jax.transfer_guard("allow"), tracing.eagerly():
+        return _typed_like(jax.device_put(np.array(array)), array)
 
 
 def assemble(
-    aval: Any, sharding: Any, shards: Sequence[Any], devices: Sequence[Any], copy: bool = False
+    aval: Aval,
+    sharding: Sharding,
+    shards: Sequence[Value],
+    devices: Sequence[Device],
+    copy: bool = False,
 ) -> jax.Array:
-    """An array from one NumPy or single-device shard per addressable device, in one transfer."""
-    if _batched_put is None:
-        placed = jax.device_put(list(shards), list(devices), may_alias=not copy)
-        return jax.make_array_from_single_device_arrays(aval.shape, sharding, placed)
-    return _batched_put(aval, sharding, shards, devices, True, copy)
+    """An implicit transfer of one NumPy or single-device shard to each addressable device."""
+    if BATCHED_TRANSFERS.on:
+        return BATCHED_TRANSFERS.private.put(aval, sharding, shards, devices, True, copy)
+    with guards.implicit(), tracing.eagerly():
+        owned = [np.array(x) if copy and not is_array(x) else x for x in shards]
+        return _joined(aval, sharding, jax.device_put(owned, list(devices), may_alias=not copy))
 
 
 def assemble_in_place(
-    aval: Any, sharding: Any, shards: Sequence[Any], devices: Sequence[Any]
+    aval: Aval, sharding: Sharding, shards: Sequence[Value], devices: Sequence[Device]
 ) -> jax.Array:
     """Like `assemble`, sharing the buffers of the shards that are already on their devices."""
     placed = jax.device_put(list(shards), list(devices))
-    if ArrayImpl is None:
-        return jax.make_array_from_single_device_arrays(aval.shape, sharding, placed)
-    return ArrayImpl(aval, sharding, placed, committed=True, _skip_checks=True)
+    if SHARD_ACCESS.on:
+        return _from_buffers(aval, sharding, placed, committed=True)
+    return _joined(aval, sharding, placed)
 
 
-def reshard(value: Any, sharding: Any) -> jax.Array:
-    """`jax.device_put` by transfers alone: it compiles no collective, and may share buffers."""
-    if _shard_args is None or _reuse_input is None:
+def reshard(value: Value, sharding: Sharding) -> jax.Array:
+    """An implicit transfer, which may share buffers. The extra compiles no collective for it."""
+    if BATCHED_TRANSFERS.on:
+        return _reshard(value, sharding)
+    with guards.implicit(), tracing.eagerly():
+        if is_array(value) and value.sharding.num_devices > 1:
+            value = _off_its_mesh(value, sharding)
         return jax.device_put(value, sharding)
-    return _shard_args([sharding], [None], [_reuse_input], [value])[0]
 
 
-def relabel(array: jax.Array, aval: Any, sharding: Any) -> jax.Array:
+def _off_its_mesh(array: jax.Array, target: Sharding) -> jax.Array:
+    """`jax.device_put` would run a collective between two layouts of the same devices."""
+    if array.sharding.device_set != target.device_set:
+        return array
+    if array.sharding.is_equivalent_to(target, array.ndim):
+        return array
+    return jax.device_put(array, min(target.device_set, key=lambda device: device.id))
+
+
+def _reshard(value: Value, sharding: Sharding) -> jax.Array:
+    private = BATCHED_TRANSFERS.private
+    return private.shard_args([sharding], [None], [private.reuse_input], [value])[0]
+
+
+def relabel(array: jax.Array, aval: Aval, sharding: Sharding) -> jax.Array:
     """The same buffers, on the same devices in the same order, as part of another array."""
-    if _relabel is None:
-        shards = [shard.data for shard in array.addressable_shards]
-        return jax.make_array_from_single_device_arrays(aval.shape, sharding, shards)
-    return _relabel(array, aval, sharding)
+    if SHARD_ACCESS.on:
+        return SHARD_ACCESS.private.relabel(array, aval, sharding)
+    return _joined(aval, sharding, all_shards(array))
+
+
+def _from_buffers(
+    aval: Aval, sharding: Sharding, shards: list[jax.Array], committed: bool
+) -> jax.Array:
+    return SHARD_ACCESS.private.Array(
+        aval, sharding, shards, committed=committed, _skip_checks=True
+    )
+
+
+def _joined(aval: Aval, sharding: Sharding, shards: list[jax.Array]) -> jax.Array:
+    return _typed_like(jax.make_array_from_single_device_arrays(aval.shape, sharding, shards), aval)
+
+
+def _typed_like(array: jax.Array, model: Aval) -> jax.Array:
+    if array.weak_type == model.weak_type:
+        return array
+    with tracing.eagerly():
+        return tracing.with_weak_type(array, model.weak_type)
 
 
 def memory_layout(array: Any) -> Any:
@@ -103,12 +150,12 @@ def memory_layout(array: Any) -> Any:
     if LEGACY_ENGINE_IS_DEFAULT:
         return None
     try:
-        return array.format.layout if _raw_layout is None else array._pjrt_layout
+        return array._pjrt_layout if SHARD_ACCESS.on else array.format.layout
     except jax.errors.JaxRuntimeError:  # a backend without layouts
         return None
 
 
-def default_format_if_other(layout: Any, sharding: Any, aval: Any) -> Any:
+def default_format_if_other(layout: Any, sharding: Sharding, aval: Aval) -> Any:
     """A target for `jax.device_put` with the default layout; None if `layout` is that already."""
     from jax.experimental.layout import Format, Layout
 
@@ -117,7 +164,36 @@ def default_format_if_other(layout: Any, sharding: Any, aval: Any) -> Any:
         raw = device.client.get_default_layout(aval.dtype, sharding.shard_shape(aval.shape), device)
     except jax.errors.JaxRuntimeError:
         return None
-    own = layout if isinstance(layout, Layout) else Layout.from_pjrt_layout(layout)
     default = Layout.from_pjrt_layout(raw)
+    own = layout if isinstance(layout, Layout) else Layout.from_pjrt_layout(layout)
     is_default = (own.major_to_minor, own.tiling) == (default.major_to_minor, default.tiling)
     return None if is_default else Format(default, sharding)
+
+
+def _sample() -> tuple[np.ndarray, Sharding, list[Device]]:
+    devices = jax.local_devices()[:2]
+    mesh = jax.sharding.Mesh(devices, ("x",))
+    rows = np.arange(3 * len(devices), dtype=np.int32).reshape(-1, 3)
+    return rows, jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("x")), devices
+
+
+@SHARD_ACCESS.self_test
+def _reads_and_relabels() -> bool:
+    rows, sharding, devices = _sample()
+    x: Any = jax.device_put(rows, sharding)
+    flat = jax.core.ShapedArray((1, 3), rows.dtype)
+    first = _first_shard(x, flat, sharding.update(spec=jax.sharding.PartitionSpec()))
+    free = _from_buffers(flat, x._arrays[-1].sharding, [x._arrays[-1]], committed=False)
+    again = SHARD_ACCESS.private.relabel(x, x.aval, sharding)
+    is_placed = not free.committed and free.devices() == {devices[-1]}
+    is_placed &= x._pjrt_layout in {again._pjrt_layout}
+    return is_placed and all(map(np.array_equal, (first, free, again), (rows[:1], rows[-1:], rows)))
+
+
+@BATCHED_TRANSFERS.self_test
+def _transfers() -> bool:
+    rows, sharding, devices = _sample()
+    aval, shards = jax.core.ShapedArray(rows.shape, rows.dtype), list(rows[:, None])
+    sent = BATCHED_TRANSFERS.private.put(aval, sharding, shards, devices, True, False)
+    moved = _reshard(jax.device_put(rows, devices[-1]), sharding)
+    return all(x.sharding == sharding and np.array_equal(x, rows) for x in (sent, moved))

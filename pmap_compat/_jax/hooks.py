@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,8 @@ import numpy as np
 
 from pmap_compat._errors import UnsupportedJaxError
 from pmap_compat._jax import find
-from pmap_compat._jax.dispatch import SharedShortcuts
+from pmap_compat._jax.extras import Need
+from pmap_compat._jax.table import INDEXING, JIT_DEVICES, MIXING
 
 
 class Hook(NamedTuple):
@@ -38,42 +40,46 @@ def _expect(condition: Any, what: str) -> None:
         raise UnsupportedJaxError(f"{what} is not as expected in JAX {jax.__version__}")
 
 
-def _function(path: str, *parameters: str, used_by: str | None = None) -> Hook:
+def _private(need: Need) -> SimpleNamespace:
+    if missing := need.missing():
+        raise UnsupportedJaxError(missing)
+    return need.private
+
+
+def _function(need: Need, alias: str, *parameters: str, used_by: Any = None) -> Hook:
     """A module's function with these leading parameters, which `used_by` looks up by name."""
+    function, path = getattr(_private(need), alias), need.paths[alias]
     module, name = path.split(":")
-    function = find(path)
-    _expect(callable(function), path)
     actual = list(inspect.signature(function).parameters) if parameters else []
     _expect(actual[: len(parameters)] == list(parameters), f"the signature of {path}")
     if used_by is not None:
-        code = getattr(inspect.unwrap(find(used_by) or (lambda: None)), "__code__", None)
+        code = getattr(inspect.unwrap(used_by), "__code__", None)
         _expect(name in getattr(code, "co_names", ()), f"the use of {path}")
     return Hook(find(module), name)
 
 
 def array_classes() -> tuple[type, type]:
     """The concrete classes of numeric arrays and of key arrays."""
-    arrays = find("array:ArrayImpl")
-    keys = find("random.prng:PRNGKeyArray") or find("prng:PRNGKeyArray")
-    for cls in (arrays, keys):
-        _expect(cls is not None and "__getitem__" in vars(cls), "the array class")
-    return arrays, keys
+    classes = _private(INDEXING).Array, INDEXING.private.Keys
+    _expect(all("__getitem__" in vars(cls) for cls in classes), "the array class")
+    return classes
 
 
 def type_rules() -> list[Hook]:
     """The functions that give the abstract type of each class of array."""
-    rules = find("core:pytype_aval_mappings")
-    _expect(isinstance(rules, dict) and set(array_classes()) <= set(rules), "the table of types")
-    return [Hook(rules, cls) for cls in array_classes()]
+    private = _private(MIXING)
+    rules, classes = private.type_rules, (private.Array, private.Keys)
+    _expect(isinstance(rules, dict) and set(classes) <= set(rules), "the table of types")
+    return [Hook(rules, cls) for cls in classes]
 
 
 def argument_description() -> Hook:
     """The function by which jit learns where an argument is, and whether it may move."""
-    hook = _function("pjit:convert_to_metaty", "arg", used_by="pjit:_pjit_call_impl_python")
-    resolve, unspecified = find("pjit:_resolve_in_shardings"), find("sharding_impls:UNSPECIFIED")
+    private = _private(MIXING)
+    hook = _function(MIXING, "describe", "arg", used_by=private.call)
     try:
         description = as_movable(hook.value(np.zeros(1, np.float32)))
-        works = list(resolve([description], [unspecified])) == [unspecified]
+        works = list(private.resolve([description], [private.unspecified])) == [private.unspecified]
     except Exception:
         works = False
     _expect(works, "jit's description of its arguments")
@@ -86,12 +92,12 @@ def as_movable(description: Any) -> Any:
 
 def shortcut_builder() -> Hook:
     """The function that decides, after a jit call, how to repeat it from C++."""
-    return _function("pjit:_get_fastpath_data", "executable", "out_tree", "args_flat", "out_flat")
+    return _function(MIXING, "shortcut", "executable", "out_tree", "args_flat", "out_flat")
 
 
 def uncached_call() -> Hook:
     """The function that runs a jit call in Python; it returns the results and the executable."""
-    hook = _function("pjit:_pjit_call_impl_python", "args")
+    hook = _function(MIXING, "call", "args")
     names = inspect.signature(hook.value).parameters
     _expect({"in_shardings", "donated_invars"} <= set(names), "the signature of jit's call")
     return hook
@@ -113,52 +119,31 @@ def device_order(sharding: Any) -> tuple[Any, ...]:
 
 def compiled_argument_check() -> Hook:
     """The function by which an ahead-of-time executable refuses misplaced arguments."""
-    return _function("interpreters.pxla:check_array_xla_sharding_layout_match")
+    return _function(MIXING, "check_arguments")
 
 
 def copy_rule() -> Hook:
     """How `jnp.copy` and `copy.deepcopy` run outside a trace."""
-    primitive = find("lax.lax:copy_p")
+    primitive = _private(MIXING).copy
     _expect("impl" in getattr(primitive, "__dict__", ()), "the copy primitive")
     return Hook(primitive, "impl")
 
 
 def device_choice() -> tuple[Hook, Hook]:
     """How jit finds the shardings inside a jaxpr, and how it agrees on devices."""
-    caller = "interpreters.pxla:lower_sharding_computation"
-    _expect(find("stages:MismatchType.ARG_SHARDING"), "jit's kinds of sharding")
+    caller = _private(JIT_DEVICES).lower
     return (
-        _function("dispatch:get_intermediate_shardings", used_by=caller),
-        _function(
-            "interpreters.pxla:_get_and_check_device_assignment", "shardings", used_by=caller
-        ),
+        _function(JIT_DEVICES, "inner_shardings", used_by=caller),
+        _function(JIT_DEVICES, "agree", "shardings", used_by=caller),
     )
 
 
-def option_table() -> dict[str, Any]:
-    """The options behind `jax.config.update` and `jax.config.values`."""
-    table = getattr(jax.config, "_value_holders", None)
-    _expect(isinstance(table, dict), "the table of options")
-    holders = table.values()  # type: ignore[union-attr]
-    _expect(all(hasattr(holder, "_set") for holder in holders), "the table of options")
-    return table  # type: ignore[return-value]
+def shortcut_eraser() -> Callable[[], None]:
+    """Empties jit's C++ caches, which remember how arguments were treated. Nothing recompiles."""
+    private = _private(MIXING)
 
+    def erase() -> None:
+        for clear in (private.clear_all, private.clear_plain, private.clear_explicit):
+            clear()
 
-class FixedOption:
-    """An entry for that table which accepts any update and keeps its value."""
-
-    def __init__(self, value: Any, on_update: Callable[[Any], object]) -> None:
-        self.value, self._set = value, on_update
-
-
-def forget_shortcuts() -> None:
-    """Empty jit's C++ caches, which remember how arguments were treated. Nothing recompiles."""
-    SharedShortcuts.clear_all()
-    clearers = [
-        find("lib:_jax.PjitFunctionCache.clear_all"),
-        # These keep the entries of jitted functions that are gone, for when they are built again.
-        find("pjit:_cpp_pjit_cache_fun_only.clear"),
-        find("pjit:_cpp_pjit_cache_explicit_attributes.clear"),
-    ]
-    for clear in clearers if all(clearers) else [jax.clear_caches]:
-        clear()
+    return erase

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import numpy as np
 from jax import lax
 from jax.extend.core.primitives import cond_p
 
 from pmap_compat._jax import VERSION
+from pmap_compat._jax.types import Value
 
 
-def scalars(numbers: np.ndarray) -> list[Any]:
+def scalars(numbers: np.ndarray) -> list[Value]:
     if VERSION >= (0, 11, 2):
         return lax.optimization_barrier(list(numbers))
     # Earlier compilers drop a barrier before they fuse, but after they simplify branches.

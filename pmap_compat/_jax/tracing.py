@@ -1,77 +1,115 @@
-"""Tracing state and jaxpr evaluation, for which JAX has no public interface."""
+"""Tracing state and jaxprs, through public JAX, with the differences between its releases."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import functools
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.experimental import checkify
+import jax.extend.core
+from jax import lax
+from jax.extend import source_info_util
 
-from pmap_compat._jax import find, require
+from pmap_compat._jax import VERSION
+from pmap_compat._jax.table import FREED_EXECUTABLES, MESH_EXIT
+from pmap_compat._jax.types import Aval, AxisName, Equation, Jaxpr, Params, Value
 
-# Whether a call runs now, or is being traced by jit, grad, vmap or another pmap.
-is_top_level: Callable[[], bool] = require("core:trace_state_clean")
-# Every setting that jit's own tracing cache depends on.
-settings: Callable[[], Hashable] = require("config:trace_context")
-
-_axis_env = require("core:get_axis_env")
-_bind_axes = require("core:extend_axis_env_nd")
-_NamedAxisEffect = require("core:NamedAxisEffect")
-_ordered_effects = require("effects:ordered_effects")
-_source_info = require("source_info_util")
-_concrete_mesh = find("config:device_context") or find("mesh:device_context")
-_abstract_mesh = find("config:abstract_mesh_context_manager") or find(
-    "mesh:abstract_mesh_context_manager"
-)
-_no_concrete_mesh = find("mesh:empty_concrete_mesh")
-_no_abstract_mesh = find("mesh:empty_abstract_mesh")
-_hide_frames = find("traceback_util:register_exclusion")
-_skip_frames = find("source_info_util:register_exclusion")
-_lower_high_types = find("interpreters.partial_eval:lower_jaxpr2")
-_checkify_rules = find("checkify:error_checks")
-_checkify_jaxpr = require("checkify:checkify_jaxpr")
-_needs_devices = find("dispatch:prim_requires_devices_during_lowering")
+core: Any = jax.extend.core if VERSION >= (0, 10) else jax.core  # where the trace state is public
 
 
-def axis_is_bound(name: Hashable) -> bool:
-    return _axis_env().axis_exists(name)
+def current_trace() -> Any:
+    with core.take_current_trace() as trace:
+        return trace
 
 
-def effects_outside(jaxpr: Any, names: Sequence[Hashable]) -> set[Any]:
-    """The effects of `jaxpr` that a map binding `names` passes on to its caller."""
-    return set(jaxpr.effects) - {_NamedAxisEffect(name) for name in names}
+with jax.core.eval_context():
+    _EVALUATION = current_trace()
 
 
-def has_side_effects(effects: Any) -> bool:
-    return any(type(effect) is not _NamedAxisEffect for effect in effects)
+def is_top_level() -> bool:
+    """Whether a call runs now, and is not being traced by jit, grad, vmap or another pmap."""
+    return current_trace() in (_EVALUATION, None)
 
 
-def has_ordered_effects(jaxpr: Any) -> bool:
-    return any(_ordered_effects.contains(effect) for effect in jaxpr.effects)
+def eager_transformations() -> tuple[Hashable, ...] | None:
+    """The `grad`, `jvp` and `vmap` around this call; None if anything else is, such as `jit`."""
+    found, trace = [], current_trace()
+    while trace not in (_EVALUATION, None):
+        kind = type(trace).__name__
+        if kind not in ("JVPTrace", "LinearizeTrace", "BatchTrace"):
+            return None
+        found.append((kind, getattr(getattr(trace, "axis_data", None), "size", None)))
+        trace = getattr(trace, "parent_trace", "unknown")
+    return tuple(found)
+
+
+def how_traced(value: Value) -> Hashable:
+    """Which of those transformations `value` takes part in."""
+    if not isinstance(value, jax.core.Tracer):
+        return None
+    inner = getattr(value, "primal", getattr(value, "val", None))
+    return type(value), getattr(value, "batch_dim", None), how_traced(inner)
+
+
+@jax.jit
+def _probe() -> None:
+    pass
+
+
+def settings() -> Hashable:
+    """Stands for every setting that tracing depends on: jit traces again when one changes."""
+    with jax.core.eval_context():
+        return _probe.trace().jaxpr
+
+
+def axis_is_bound(name: AxisName) -> bool:
+    try:
+        lax.axis_size(name)
+    except NameError:
+        return False
+    return True
 
 
 def has_mesh_context() -> bool:
-    if _concrete_mesh is None or _abstract_mesh is None:
-        return False
-    meshes = _concrete_mesh.value, _abstract_mesh.value
-    return any(not getattr(mesh, "empty", True) for mesh in meshes)
+    return VERSION >= (0, 7) and not jax.sharding.get_abstract_mesh().empty
 
 
 @contextlib.contextmanager
 def without_mesh() -> Iterator[None]:
-    """Leave the caller's `jax.set_mesh`. The public `set_mesh(None)` refuses to inside a jit."""
+    """Leave the caller's `jax.set_mesh` or `shard_map`."""
     if not has_mesh_context():
         yield
         return
-    concrete = _concrete_mesh.swap_local(_no_concrete_mesh)
-    abstract = _abstract_mesh.swap_local(_no_abstract_mesh)
+    leave = _swap_concrete_mesh if MESH_EXIT.on else _unset_concrete_mesh
+    with leave(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        yield
+
+
+def _unset_concrete_mesh() -> contextlib.AbstractContextManager[None]:
+    # Where JAX refuses, the mesh stays, and jit reports it if it clashes with the map's devices.
+    with contextlib.suppress(ValueError), core.take_current_trace():
+        return jax.set_mesh(None if VERSION >= (0, 10) else jax.sharding.Mesh((), ()))
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _swap_concrete_mesh() -> Iterator[None]:
+    previous = MESH_EXIT.private.concrete.swap_local(MESH_EXIT.private.no_mesh)
     try:
         yield
     finally:
-        _abstract_mesh.set_local(abstract)
-        _concrete_mesh.set_local(concrete)
+        MESH_EXIT.private.concrete.set_local(previous)
+
+
+@MESH_EXIT.self_test
+def _leaves_the_mesh() -> bool:
+    mesh = jax.sharding.Mesh(jax.local_devices()[:1], ("x",))
+    with jax.set_mesh(mesh):
+        with _swap_concrete_mesh():
+            inside = jax.sharding.get_mesh()
+        return inside.empty and jax.sharding.get_mesh() == mesh
 
 
 @contextlib.contextmanager
@@ -81,19 +119,14 @@ def eagerly() -> Iterator[None]:
         yield
 
 
-def source_of(equation: Any) -> Any:
-    """The source line and name scope of `equation`, below the current scope."""
+def origin_of(equation: Equation) -> contextlib.AbstractContextManager[None]:
+    """Credit new equations to the source line and the name scope of `equation`."""
     info = equation.source_info
-    return info.replace(name_stack=_source_info.current_name_stack() + info.name_stack)
+    name_stack = source_info_util.current_name_stack() + info.name_stack
+    return source_info_util.user_context(info.traceback, name_stack=name_stack)
 
 
-def origin_of(equation: Any) -> contextlib.AbstractContextManager[None]:
-    """Credit new equations to the source of `equation`."""
-    info = source_of(equation)
-    return _source_info.user_context(info.traceback, name_stack=info.name_stack)
-
-
-def rebind(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+def rebind(primitive: Any, operands: Sequence[Value], params: Params) -> list[Value]:
     """Apply a primitive with parameters in the form that an equation stores them."""
     prepared = primitive.get_bind_params(params)
     functions, params = prepared if isinstance(prepared, tuple) else ((), prepared)
@@ -101,39 +134,52 @@ def rebind(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> l
     return list(results) if primitive.multiple_results else [results]
 
 
-def with_plain_primitives(jaxpr: Any, axes: Sequence[tuple[Hashable, int]]) -> Any:
+def with_weak_type(value: Value, weak_type: bool) -> Value:
+    dtype = jax.numpy.result_type(value)
+    return lax.convert_element_type_p.bind(
+        value, new_dtype=dtype, weak_type=weak_type, sharding=None
+    )
+
+
+def scan_counts(params: Params) -> tuple[int, int]:
+    """How many operands of a `scan` are constants, and how many are its carry."""
+    if "ft_in" not in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+def without_high_primitives(jaxpr: Jaxpr, axes: Sequence[tuple[AxisName, int]]) -> Jaxpr:
     """Expand high-level ("hijax") primitives, which may hide collectives."""
-    if _lower_high_types is not None and getattr(jaxpr, "is_high", False):
-        with _bind_axes(axes), without_mesh():
-            return _lower_high_types(jaxpr)
-    return jaxpr
+    if not getattr(jaxpr, "is_high", False):
+        return jaxpr
+
+    def expanded(*row: Value) -> list[Value]:
+        call = jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr.jaxpr))
+        return jax.extend.core.jaxpr_as_fun(call.trace(jaxpr.consts, *row).lojax.jaxpr)(
+            *jaxpr.consts, *row
+        )
+
+    with without_mesh():
+        return jax.make_jaxpr(expanded, axis_env=axes)(*jaxpr.in_avals)
 
 
-def hide_frames(directory: str) -> None:
-    """Keep our frames out of filtered tracebacks and of the source lines in profiles."""
-    for register in (_hide_frames, _skip_frames):
-        if register is not None:
-            register(directory)
+def init_tracer(tracer: Any, trace: Any, aval: Aval) -> None:
+    jax.core.Tracer.__init__(tracer, *((trace, aval) if VERSION >= (0, 10) else (trace,)))
+    tracer.aval = aval
 
 
-def lower_with_devices(primitive: Any) -> None:
-    """Have jit tell the lowering of `primitive` its devices, which callbacks need."""
-    if _needs_devices is not None:
-        _needs_devices.add(primitive)
+def lower(traced: Any, **options: Any) -> jax.stages.Lowered:
+    lowered = traced.lower(**options)
+    if FREED_EXECUTABLES.on:
+        FREED_EXECUTABLES.private.evict(traced.jaxpr)
+    return lowered
 
 
-def register_checkify(primitive: Any, run: Callable[..., tuple[Any, Any]]) -> None:
-    """Have checkify call `run(enabled_errors, operands, **params)` for an error and the results."""
-
-    def rule(*arguments: Any, **params: Any) -> Any:
-        # Releases differ in what they pass before the enabled errors.
-        start = next(i for i, a in enumerate(arguments) if isinstance(a, (set, frozenset)))
-        *context, earlier = arguments[:start]
-        enabled, *operands = arguments[start:]
-        error, results = run(frozenset(enabled), operands, **params)
-        check = jax.make_jaxpr(lambda error: checkify.check_error(error))(error)
-        parts = jax.tree_util.tree_leaves(error)
-        return _checkify_jaxpr(*context, check, enabled, earlier, *parts)[0], results
-
-    if _checkify_rules is not None:
-        _checkify_rules[primitive] = rule
+@FREED_EXECUTABLES.self_test
+def _can_evict() -> bool:
+    """With `keep_unused=True`, a cache with weak keys holds its key as its value."""
+    traced = jax.jit(lambda x: x + 1, keep_unused=True).trace(1)
+    lowered = traced.lower()
+    FREED_EXECUTABLES.private.evict(traced.jaxpr)
+    return int(lowered.compile()(1)) == 2

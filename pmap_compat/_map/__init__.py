@@ -3,10 +3,10 @@
 import os
 
 import jax  # noqa: F401  # First, so that a pending install() finds none of our modules half loaded.
+from jax.extend import source_info_util
 
-from pmap_compat._jax import tracing
 from pmap_compat._map.api import pmap
 
 __all__ = ["pmap"]
 
-tracing.hide_frames(os.path.dirname(__file__))
+source_info_util.register_exclusion(os.path.dirname(__file__))  # Profiles name the user's lines.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+import collections
 
 import jax
 
@@ -12,60 +12,73 @@ from pmap_compat._arrays.leaves import is_concrete
 from pmap_compat._arrays.transfer import equivalent
 from pmap_compat._errors import DeviceCountError
 from pmap_compat._events import emit
-from pmap_compat._jax import dispatch, tracing
-from pmap_compat._map import devices, survey
+from pmap_compat._jax import pairing, tracing
+from pmap_compat._jax.types import Sharding, Value
+from pmap_compat._map import placement, survey
 from pmap_compat._map.arguments import Arguments
-from pmap_compat._map.body import Body
 from pmap_compat._map.options import Options
 from pmap_compat._map.program import survives_donation
-from pmap_compat._map.trace import is_in_body
+from pmap_compat._map.tracing import Trace, running_maps
 
 
-def call(options: Options, arguments: Arguments, body: Body) -> None:
-    if is_in_body.get():
+def call(options: Options, arguments: Arguments, trace: Trace) -> None:
+    body = trace.body
+    if running_maps.get():
         return  # The outermost map reports the nest, on every call.
-    for reason in _differences(options, arguments, body):
+    for reason in _differences(options, arguments, trace):
         emit("legacy-semantics", f"{body.name}: {reason}")
     if survey.of_body(body).maps:
         emit("nesting", body.name)
     try:
-        layout = devices.layout(body)
+        where = placement.of(body)
     except DeviceCountError:
         return
     if (
-        layout.spread.depth > 1
-        or len(body.axis.devices or ()) > layout.spread.copies * body.axis.size
+        where.spread.depth > 1
+        or len(body.axis.devices or ()) > where.spread.copies * body.axis.size
     ):
         emit("oversubscription", body.name)
         return
-    axes = body.in_axes[len(body.in_axes) - len(arguments.leaves) :]
-    for i, (x, axis, donated) in enumerate(zip(arguments.leaves, axes, arguments.donated())):
-        if not is_concrete(x):
-            continue
-        wanted = row_sharding(layout.local_devices, axis, layout.spread.copies)
-        is_in_place = equivalent(x.sharding, wanted, x.ndim)
-        is_misplaced = (x.committed and not is_in_place) or has_explicit_axes(x.sharding)
-        if is_misplaced or provenance.inherited_devices(x):
-            emit("reshard", f"{body.name}: {arguments.name(i)}", x.nbytes)
-        elif donated and is_in_place and survives_donation(x, axis, wanted):
-            subject = f"{body.name}: {arguments.name(i)} survives its donation"
-            emit("legacy-semantics", subject, x.nbytes)
+    moved: collections.Counter[str] = collections.Counter()
+    kept: collections.Counter[str] = collections.Counter()
+    donations = arguments.donated() or [False] * len(arguments.leaves)
+    for i, (x, axis, donated) in enumerate(zip(arguments.leaves, body.in_axes, donations)):
+        if is_concrete(x):
+            wanted = row_sharding(where.local_devices, axis, where.spread.copies)
+            if _stock_refuses(x, wanted):
+                moved[arguments.name(i, whole=True)] += x.nbytes
+            elif (
+                donated
+                and equivalent(x.sharding, wanted, x.ndim)
+                and survives_donation(x, axis, wanted)
+            ):
+                kept[arguments.name(i, whole=True)] += x.nbytes
+    for name, size in moved.items():
+        emit("reshard", f"{body.name}: {name}", size)
+    for name, size in kept.items():
+        emit("legacy-semantics", f"{body.name}: {name} survives its donation", size)
 
 
-def _differences(options: Options, arguments: Arguments, body: Body) -> list[str]:
+def _stock_refuses(x: jax.Array, wanted: Sharding) -> bool:
+    if (sharding := provenance.stock_sharding(x)) is None:
+        return provenance.inherited(x) is not None
+    return has_explicit_axes(sharding) or not equivalent(sharding, wanted, x.ndim)
+
+
+def _differences(options: Options, arguments: Arguments, trace: Trace) -> list[str]:
+    body = trace.body
     name, found = options.axis_name, survey.of_body(body)
     is_plain_name = isinstance(name, str) and name.isascii() and name.isprintable() and name != ""
-    axes = (*options.in_axes.leaves, *options.out_axes.leaves)
     reasons = {
         "in_axes beside an empty argument": _stock_shifts_axes(options, arguments),
-        "a negative axis": any(axis is not None and axis < 0 for axis in axes),
+        "a negative axis": trace.has_negative_axes,
         "an axis name that is not a plain string": name is not None and not is_plain_name,
         "a device or a mesh inside the body": found.is_pinned,
         "a closure over a pmap output": any(map(_is_from_pmap, body.jaxpr.consts)),
         "a call under jax.set_mesh": tracing.has_mesh_context(),
         "a call under a transformation": not tracing.is_top_level(),
         "a collective that hangs if the processes' programs differ": (
-            dispatch.pairs_launches_by_text(body.axis.platform)
+            pairing.is_by_text(body.axis.platform)
             and body.axis.size != body.axis.local_size
             and body.axis.name in found.communicates
         ),
@@ -73,8 +86,8 @@ def _differences(options: Options, arguments: Arguments, body: Body) -> list[str
     return [reason for reason, applies in reasons.items() if applies]
 
 
-def _is_from_pmap(x: Any) -> bool:
-    return bool(provenance.inherited_devices(x)) or is_row_sharding(getattr(x, "sharding", None))
+def _is_from_pmap(x: Value) -> bool:
+    return bool(provenance.inherited(x)) or is_row_sharding(getattr(x, "sharding", None))
 
 
 def _stock_shifts_axes(options: Options, arguments: Arguments) -> bool:

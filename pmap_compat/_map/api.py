@@ -2,37 +2,73 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import jax
+from typing_extensions import ParamSpec, TypedDict, Unpack
 
 from pmap_compat import _jax
 from pmap_compat._errors import UnsupportedJaxError
+from pmap_compat._jax.types import Device, PyTree
 from pmap_compat._map import options
 
 if TYPE_CHECKING or not _jax.LEGACY_ENGINE_IS_DEFAULT:
     from pmap_compat._map.function import PmapFunction
 
 
+_Params = ParamSpec("_Params")
+_Result = TypeVar("_Result")
+_OMITTED: Any = object()
+
+
+class _Keywords(TypedDict, total=False):
+    in_axes: PyTree
+    out_axes: PyTree
+    static_broadcasted_argnums: int | Iterable[int]
+    devices: Sequence[Device] | None
+    backend: str | None
+    axis_size: int | None
+    donate_argnums: int | Iterable[int]
+    global_arg_shapes: None
+    oversubscribe: bool
+
+
+@overload
 def pmap(
-    fun: Callable[..., Any],
+    fun: Callable[_Params, _Result],
+    axis_name: Hashable | None = None,
+    **keywords: Unpack[_Keywords],
+) -> PmapFunction[_Params, _Result]: ...
+
+
+@overload
+def pmap(
+    *, axis_name: Hashable | None = None, **keywords: Unpack[_Keywords]
+) -> Callable[[Callable[_Params, _Result]], PmapFunction[_Params, _Result]]: ...
+
+
+def pmap(
+    fun: Callable[..., Any] = _OMITTED,
     axis_name: Hashable | None = None,
     *,
-    in_axes: Any = 0,
-    out_axes: Any = 0,
+    in_axes: PyTree = 0,
+    out_axes: PyTree = 0,
     static_broadcasted_argnums: int | Iterable[int] = (),
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[Device] | None = None,
     backend: str | None = None,
     axis_size: int | None = None,
     donate_argnums: int | Iterable[int] = (),
     global_arg_shapes: None = None,
     oversubscribe: bool = False,
-) -> PmapFunction:
+) -> Any:
     """Compile `fun` and run it once per row of its arguments, each row on a device of its own.
 
+    A row is one index of the mapped axis: `x[0]`, `x[1]` and so on.
+
     Args:
-      fun: A function of arrays, scalars and pytrees of them.
+      fun: A function of arrays, scalars and pytrees of them. Leave it out to get a decorator.
       axis_name: Any hashable, by which collectives such as `jax.lax.psum` name the mapped axis.
       in_axes: The axis to map over, or None to give a value whole to every row: one for all
         positional arguments, or a prefix tree of their tuple. Keyword arguments map over axis 0.
@@ -48,6 +84,19 @@ def pmap(
 
     Returns:
       The mapped function. On JAX 0.7 and older, that is the legacy `jax.pmap`'s own.
+
+    Raises:
+      TypeError: If `fun` is not callable, or an option has the wrong type.
+      ValueError: From a call whose mapped sizes differ, or whose rows do not fit the devices.
+
+    Example:
+      >>> import jax, numpy as np
+      >>> from pmap_compat import pmap
+      >>> @pmap(axis_name="i")
+      ... def share(x):
+      ...     return x / jax.lax.psum(x, "i")
+      >>> share(np.array([1.0, 3.0])).tolist()
+      [0.25, 0.75]
     """
     if global_arg_shapes is not None:
         raise ValueError(
@@ -62,6 +111,10 @@ def pmap(
         "axis_size": axis_size,
         "donate_argnums": donate_argnums,
     }
+    if fun is _OMITTED:
+        return functools.partial(
+            pmap, axis_name=axis_name, oversubscribe=oversubscribe, **arguments
+        )
     if not _jax.LEGACY_ENGINE_IS_DEFAULT:
         return PmapFunction(fun, options.parse(fun, axis_name, oversubscribe, **arguments))
     if oversubscribe:

@@ -10,9 +10,10 @@ from typing import Any
 import jax
 
 from pmap_compat._arrays.layout import is_row_sharding
-from pmap_compat._arrays.leaves import abstractify
+from pmap_compat._arrays.leaves import abstractify, is_concrete
 from pmap_compat._errors import DeletedArgumentError, count, describe
-from pmap_compat._jax.buffers import ArrayImpl
+from pmap_compat._jax.buffers import IS_ARRAY_TYPE
+from pmap_compat._jax.types import PyTree, Value
 from pmap_compat._map import prefix
 from pmap_compat._map.options import Options
 
@@ -32,10 +33,15 @@ class Arguments:
         self.tree = tuple(args), kwargs
         self.leaves, self.structure = jax.tree_util.tree_flatten(self.tree)
         try:
-            self.avals = [x.aval if type(x) is ArrayImpl else abstractify(x) for x in self.leaves]
+            self.avals = [x.aval if IS_ARRAY_TYPE[type(x)] else abstractify(x) for x in self.leaves]
         except (TypeError, ValueError, OverflowError):
             self._blame_leaf()
             raise
+
+    def rebuilt(self, leaves: Sequence[Value]) -> tuple[list[PyTree], dict[str, PyTree]]:
+        """The positional and keyword arguments, around other leaves."""
+        args, kwargs = self.structure.unflatten(leaves)
+        return [self.statics.get(i, arg) for i, arg in enumerate(args)], kwargs
 
     def signature(self) -> tuple[Any, ...]:
         """What a trace depends on. Where the values live is no part of it."""
@@ -43,7 +49,7 @@ class Arguments:
         return self.structure, statics, tuple([(a.shape, a.dtype, a.weak_type) for a in self.avals])
 
     def in_axes(self) -> tuple[int | None, ...]:
-        """The mapped axis of each leaf, counted from the front."""
+        """The mapped axis of each leaf, as the user counts it."""
         args, kwargs = self.tree
         axes = self._options.in_axes.tree
         if self.statics and isinstance(axes, tuple):
@@ -57,7 +63,7 @@ class Arguments:
                     "to every row, pass it by position with in_axes=None; to give each row a copy, "
                     "use pmap_compat.replicate."
                 )
-        return tuple(None if a is None else a % v.ndim for a, v in zip(flat, self.avals))
+        return tuple(flat)
 
     def mapped_size(self, in_axes: Sequence[int | None]) -> tuple[int, str]:
         """The number of rows, and words for the argument that has them."""
@@ -81,19 +87,23 @@ class Arguments:
         return size, self.described(first)
 
     def donated(self) -> tuple[bool, ...]:
+        """For each leaf, whether it is donated; empty if none is."""
+        numbers = self._options.donated
+        if not numbers:
+            return ()
         args, kwargs = self.structure.children()
         flags = [
-            i in self._options.donated
+            i in numbers
             for i, argument in enumerate(args.children())
             for _ in range(argument.num_leaves)
         ]
-        return (*flags, *[False] * kwargs.num_leaves)
+        return (*flags, *[False] * kwargs.num_leaves) if any(flags) else ()
 
     def check_buffers(self, donated: Sequence[bool]) -> None:
         """Refuse what the runtime would refuse only after starting on some of the devices."""
         first_use: dict[int, int] = {}
         for i, leaf in enumerate(self.leaves):
-            if not isinstance(leaf, jax.Array):
+            if not is_concrete(leaf):
                 continue
             if leaf.is_deleted():
                 raise DeletedArgumentError(
@@ -101,14 +111,16 @@ class Arguments:
                     "the call that took it, or copy it before donating it."
                 )
             other = first_use.setdefault(id(leaf), i)
-            if other != i and (donated[i] or donated[other]) and is_row_sharding(leaf.sharding):
+            is_donated = donated and (donated[i] or donated[other])
+            if other != i and is_donated and is_row_sharding(leaf.sharding):
                 raise DeletedArgumentError(
                     f"pmap: {self.name(other)} and {self.name(i)} are the same array, and it is "
                     "donated. Pass a copy, made with jnp.copy, as one of them."
                 )
 
-    def name(self, index: int) -> str:
-        return self._name_of_path(self._paths[index])
+    def name(self, index: int, whole: bool = False) -> str:
+        """Of a leaf; with `whole`, of the argument that holds it."""
+        return self._name_of_path(self._paths[index][: 2 if whole else None])
 
     def described(self, index: int) -> str:
         return f"{self.name(index)} ({describe(self.leaves[index])})"

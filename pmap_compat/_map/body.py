@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+from jax.interpreters.partial_eval import DynamicJaxprTracer
 
-from pmap_compat._arrays.layout import Device
 from pmap_compat._arrays.leaves import abstractify, is_traced
 from pmap_compat._arrays.transfer import plain_aval
 from pmap_compat._jax import tracing
+from pmap_compat._jax.types import Aval, AxisName, Device, Jaxpr, Value
 
-_Value = TypeVar("_Value")
+_Kept = TypeVar("_Kept")
 Axes = tuple[int | None, ...]
+RowFunction = Callable[..., list[Value]]
 
 # The name of an axis that the user left unnamed. With several processes every body binds it too,
 # which tells an inner pmap that it is one.
@@ -23,30 +28,37 @@ UNNAMED = "<pmap>"
 
 
 class Axis(NamedTuple):
-    name: Hashable
+    name: AxisName
     size: int  # over all processes
     local_size: int
     devices: tuple[Device, ...] | None
     backend: Any
     platform: str
-    size_was_given: bool
+    fills_devices: bool  # whether leaving a device idle is an error
     oversubscribe: bool
     source: str  # the argument that gave the size, for error messages
+    nest: tuple[int, ...] = ()  # the inner maps' sizes; a part of the map keeps its devices by them
 
-    def bindings(self) -> list[tuple[Hashable, int]]:
+    def bindings(self) -> list[tuple[AxisName, int]]:
         marker = [(UNNAMED, 1)] if self.name != UNNAMED and jax.process_count() > 1 else []
         return [*marker, (self.name, self.size)]
+
+
+# While a call lasts, the Python behind each of its bodies; and whether to run that, not the jaxpr.
+_python: ContextVar[dict[Body, RowFunction] | None] = ContextVar("python", default=None)
+_runs_python = ContextVar("runs_python", default=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Body:
     name: str
     axis: Axis
-    jaxpr: Any
+    jaxpr: Jaxpr
     in_axes: Axes
     out_axes: Axes
-    _memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
-    _lock: Any = dataclasses.field(default_factory=threading.RLock)
+    is_linear: bool = False  # all its work depends on tangents, so there is nothing to split off
+    _memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
+    _lock: Any = dataclasses.field(default_factory=threading.RLock, init=False)
 
     def __repr__(self) -> str:
         return (
@@ -54,47 +66,112 @@ class Body:
             f"in_axes={self.in_axes}, out_axes={self.out_axes})\n{self.jaxpr}"
         )
 
-    def __call__(self, *row: Any) -> list[Any]:
+    def __call__(self, *row: Value) -> list[Value]:
         """Evaluate one row, under a trace that binds the axis."""
+        if _runs_python.get() and (python := self._python()):
+            return python(*row)
         return jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *row)
 
     @property
-    def in_avals(self) -> list[Any]:
+    def in_avals(self) -> list[Aval]:
         """With this process's rows stacked, like `out_avals`."""
-        return self._stacked(self.jaxpr.in_avals, self.in_axes)
+        return list(map(self.stacked, self.jaxpr.in_avals, self.in_axes))
 
     @property
-    def out_avals(self) -> list[Any]:
-        return self._stacked(self.jaxpr.out_avals, self.out_axes)
+    def out_avals(self) -> list[Aval]:
+        return list(map(self.stacked, self.jaxpr.out_avals, self.out_axes))
 
-    def memo(self, key: Hashable, build: Callable[[], _Value]) -> _Value:
-        """Keep something derived from this body, such as an executable, as long as the body."""
-        if key not in self._memo:
-            with self._lock:
-                if key not in self._memo:
-                    self._memo[key] = build()
-        return self._memo[key]
+    @functools.cached_property
+    def captured(self) -> list[Value]:
+        """The values of enclosing transformations that it closes over."""
+        return list(filter(is_traced, self.jaxpr.consts))
+
+    def stacked(self, aval: Aval, axis: int | None) -> Aval:
+        shape = with_axis(aval.shape, axis, self.axis.local_size)
+        return plain_aval(shape, aval.dtype, aval.weak_type)
+
+    def memo(self, key: Hashable, build: Callable[[], _Kept]) -> _Kept:
+        """Keep something derived from this body, such as an executable, as long as the body.
+
+        A value that holds a body is not kept if that has captured a tracer.
+        """
+        if key in self._memo:
+            return self._memo[key]
+        with self._lock:
+            value = self._memo[key] if key in self._memo else build()
+            if not any(isinstance(x, Body) and x.captured for x in jax.tree.leaves(value)):
+                self._memo[key] = value
+            return value
 
     def derive(
-        self, fun: Callable[..., Any], avals: Sequence[Any], in_axes: Sequence[int | None]
+        self,
+        fun: Callable[..., tuple[Sequence[Value], Sequence[int | None]]],
+        avals: Sequence[Aval],
+        in_axes: Sequence[int | None],
     ) -> Body:
         """Another map over the same axis. `fun(*row)` returns its results and their out_axes."""
         out_axes: list[int | None] = []
 
-        def results_only(*row: Any) -> Any:
+        def results_only(*row: Value) -> list[Value]:
             results, out_axes[:] = fun(*row)
-            return results
+            return list(results)
 
-        jaxpr = trace_row(results_only, self.axis, *map(struct, avals))
-        return Body(self.name, self.axis, jaxpr, tuple(in_axes), tuple(out_axes))
+        def traced() -> Body:
+            fresh = functools.partial(results_only)  # or JAX's cache would answer the second time
+            jaxpr = trace_row(fresh, self.axis, *map(struct, avals))
+            return Body(self.name, self.axis, jaxpr, tuple(in_axes), tuple(out_axes))
 
-    def _stacked(self, avals: Sequence[Any], axes: Axes) -> list[Any]:
-        return [
-            plain_aval(
-                with_axis(aval.shape, axis, self.axis.local_size), aval.dtype, aval.weak_type
-            )
-            for aval, axis in zip(avals, axes)
-        ]
+        if not self._python():
+            return traced()
+        derived = None
+        with contextlib.suppress(jax.errors.UnexpectedTracerError):
+            derived = traced()
+        if derived is None or derived.captured:
+            # A custom rule may close over a value of the row, which only its Python can reach.
+            with _set(_runs_python, True):
+                derived = traced()
+        derived._set_python(results_only)
+        return derived
+
+    def lifted(self) -> Body:
+        """This body, taking what it has captured as leading unmapped arguments."""
+        jaxpr, number = self.jaxpr, len(self.captured)
+
+        def evaluate(*row: Value) -> list[Value]:
+            given = iter(row[:number])
+            consts = [next(given) if is_traced(const) else const for const in jaxpr.consts]
+            return jax.core.eval_jaxpr(jaxpr.jaxpr, consts, *row[number:])
+
+        avals = [*map(abstractify, self.captured), *jaxpr.in_avals]
+        lifted = dataclasses.replace(
+            self,
+            jaxpr=trace_row(evaluate, self.axis, *map(struct, avals)),
+            in_axes=(None,) * number + self.in_axes,
+        )
+        # The Python reads its closure and not these arguments, so no rule may replace them.
+        if self._python() and all(type(x) is DynamicJaxprTracer for x in self.captured):
+            lifted._set_python(lambda *row: self(*row[number:]))
+        return lifted
+
+    @contextlib.contextmanager
+    def backed_by(self, python: RowFunction) -> Iterator[None]:
+        with _set(_python, {self: python}), _set(_runs_python, False):
+            yield
+
+    def _python(self) -> RowFunction | None:
+        return (_python.get() or {}).get(self)
+
+    def _set_python(self, python: RowFunction) -> None:
+        (_python.get() or {})[self] = python
+
+
+@contextlib.contextmanager
+def _set(variable: ContextVar[_Kept], value: _Kept) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def with_axis(shape: tuple[int, ...], axis: int | None, size: int) -> tuple[int, ...]:
@@ -105,27 +182,22 @@ def without_axis(shape: tuple[int, ...], axis: int | None) -> tuple[int, ...]:
     return shape if axis is None else (*shape[:axis], *shape[axis + 1 :])
 
 
-def struct(aval: Any, shape: tuple[int, ...] | None = None, sharding: Any = None) -> Any:
+def struct(aval: Aval, shape: tuple[int, ...] | None = None) -> Aval:
     """A type without its mesh: with it, one signature would trace once per placement."""
-    shape = aval.shape if shape is None else shape
-    return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
+    return plain_aval(aval.shape if shape is None else shape, aval.dtype, aval.weak_type)
 
 
-def trace_row(fun: Callable[..., Any], axis: Axis, *args: Any, **kwargs: Any) -> Any:
+def row_struct(aval: Aval, axis: int | None) -> Aval:
+    return struct(aval, without_axis(aval.shape, axis))
+
+
+def trace_row(fun: RowFunction, axis: Axis, *args: Any, **kwargs: Any) -> Jaxpr:
     with tracing.without_mesh():
         return jax.make_jaxpr(fun, axis_env=axis.bindings())(*args, **kwargs)
 
 
-def lift_tracers(jaxpr: Any, axis: Axis) -> tuple[Any, list[Any]]:
-    """Make leading arguments of the enclosing transformations' values that `jaxpr` closes over."""
-    tracers = [const for const in jaxpr.consts if is_traced(const)]
-    if not tracers:
-        return jaxpr, []
-
-    def lifted(closed_over: list[Any], *row: Any) -> list[Any]:
-        remaining = iter(closed_over)
-        consts = [next(remaining) if is_traced(const) else const for const in jaxpr.consts]
-        return jax.core.eval_jaxpr(jaxpr.jaxpr, consts, *row)
-
-    types = [struct(abstractify(tracer)) for tracer in tracers]
-    return trace_row(lifted, axis, types, *map(struct, jaxpr.in_avals)), tracers
+def under_axis(axis: Axis, function: Callable[[], _Kept]) -> _Kept:
+    """Call `function` with the axis name bound, for which tracing is the only public way."""
+    returned: list[_Kept] = []
+    trace_row(lambda: returned.append(function()) or [], axis)  # type: ignore[func-returns-value]
+    return returned.pop()

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from pmap_compat._jax.types import PyTree, PyTreeDef
+
 
 @dataclasses.dataclass
 class _Defaults:
@@ -23,10 +25,10 @@ class AxesTree(NamedTuple):
     """`in_axes` or `out_axes`, flattened with None as a leaf."""
 
     leaves: tuple[int | None, ...]
-    structure: Any
+    structure: PyTreeDef
 
     @property
-    def tree(self) -> Any:
+    def tree(self) -> PyTree:
         return self.structure.unflatten(self.leaves)
 
 
@@ -59,8 +61,8 @@ def parse(
     axis_name: Hashable | None,
     oversubscribe: bool,
     *,
-    in_axes: Any,
-    out_axes: Any,
+    in_axes: PyTree,
+    out_axes: PyTree,
     static_broadcasted_argnums: int | Iterable[int],
     devices: Any,
     backend: Any,
@@ -102,7 +104,7 @@ def is_none(value: Any) -> bool:
     return value is None
 
 
-def _axes(axes: Any, argument: str) -> AxesTree:
+def _axes(axes: PyTree, argument: str) -> AxesTree:
     leaves, structure = jax.tree_util.tree_flatten(axes, is_leaf=is_none)
     if not all(axis is None or type(axis) is int for axis in leaves):
         raise TypeError(

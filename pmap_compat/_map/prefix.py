@@ -7,11 +7,12 @@ from typing import Any
 
 import jax
 
+from pmap_compat._jax.types import PyTree
 from pmap_compat._map.options import is_none
 
 
 def broadcast(
-    axes: Any, tree: Any, argument: str, name_of: Callable[[tuple[Any, ...]], str]
+    axes: PyTree, tree: PyTree, argument: str, name_of: Callable[[tuple[Any, ...]], str]
 ) -> list[int | None]:
     """One axis per leaf of `tree`; `name_of` words a path into it for the error."""
     leaves, structure = jax.tree_util.tree_flatten(axes, is_leaf=is_none)
@@ -27,11 +28,11 @@ def broadcast(
     return [axis for axis, sub in zip(leaves, subtrees) for _ in jax.tree_util.tree_leaves(sub)]
 
 
-def _one_level(node: Any) -> tuple[list[Any], Any]:
+def _one_level(node: PyTree) -> tuple[list[Any], Any]:
     return jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda child: child is not node)
 
 
-def _first_mismatch(axes: Any, tree: Any, path: tuple[Any, ...]) -> Any:
+def _first_mismatch(axes: PyTree, tree: PyTree, path: tuple[Any, ...]) -> Any:
     if axes is None or type(axes) is int:
         return None
     (axes_children, axes_node), (children, node) = _one_level(axes), _one_level(tree)
@@ -43,7 +44,7 @@ def _first_mismatch(axes: Any, tree: Any, path: tuple[Any, ...]) -> Any:
     return None
 
 
-def _outline(node: Any) -> str:
+def _outline(node: PyTree) -> str:
     if hasattr(node, "shape"):
         return f"an array of shape {tuple(node.shape)}"
     if isinstance(node, dict):

@@ -7,6 +7,7 @@ call, with its inputs moved and every process included. Only `jit` needs it lowe
 from __future__ import annotations
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -17,51 +18,82 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-from pmap_compat._arrays.layout import Device, abstract_row_mesh, device_cache, row_sharding
+from pmap_compat._arrays.layout import abstract_row_mesh, device_cache, row_sharding
 from pmap_compat._arrays.leaves import abstractify, is_traced
 from pmap_compat._arrays.transfer import plain_aval
-from pmap_compat._errors import DeviceCountError, count
-from pmap_compat._jax import tracing
-from pmap_compat._map import devices, spread, staging
+from pmap_compat._errors import DeviceCountError, UnsupportedJaxError, count
+from pmap_compat._jax import checkify, tracing
+from pmap_compat._jax.types import Aval, Device, Jaxpr, Value
+from pmap_compat._map import lowering, placement, primitives, spread, survey
 from pmap_compat._map.body import Body
 from pmap_compat._map.program import compiled_program
 
-pmap_p = Primitive("pmap")
-pmap_p.multiple_results = True
+
+class _Pmap(Primitive):
+    multiple_results = True
+
+    def bind(self, *operands: Value, **params: Any) -> Any:
+        # Where it has no rule, checkify binds a primitive as it is, and so checks nothing.
+        if sys._getframe(1).f_globals.get("__name__") == checkify.MODULE:
+            raise UnsupportedJaxError(
+                f"pmap: checkify cannot see into {params['body'].name}, because the extra "
+                "'checkify' is off (see `pmap-compat doctor`). Put checkify inside the map: "
+                "pmap(checkify.checkify(f))."
+            )
+        return super().bind(*operands, **params)
 
 
-def bind(body: Body, operands: Sequence[Any], donated: tuple[bool, ...] = ()) -> list[Any]:
-    claim = None
-    # Rows that do not fit are no error yet: the map may never run, as under eval_shape.
-    with contextlib.suppress(DeviceCountError):
+pmap_p = _Pmap("pmap")
+
+
+def bind(body: Body, operands: Sequence[Value], donated: tuple[bool, ...] = ()) -> list[Value]:
+    if captured := body.captured:
+        body, operands = body.lifted(), [*captured, *operands]
+        donated = donated and (False,) * len(captured) + donated
+    devices, copies, may_call_host = None, 1, False
+    # The map may never run, so it is no error yet if its rows do not fit (as under eval_shape), or
+    # if JAX cannot expand it (the linear part of a `custom_vjp`, which only gets transposed).
+    with contextlib.suppress(DeviceCountError, TypeError):
+        may_call_host = survey.of_body(body).resists_vmap
         if not _devices_are_chosen(operands):
-            layout = devices.layout(body)
-            claim = _claim(layout.local_devices, layout.spread.copies)
-    return pmap_p.bind(*operands, body=body, donated=donated if any(donated) else (), claim=claim)
+            devices, copies = placement.of(body).local_devices, placement.of(body).spread.copies
+    claim = _claim(devices, copies, may_call_host)
+    return pmap_p.bind(*operands, body=body, donated=donated, claim=claim)
 
 
-def _devices_are_chosen(operands: Sequence[Any]) -> bool:
+def effects_of(body: Body) -> set[Any]:
+    """Those that the map passes on to its caller."""
+    own = [name for name, _ in body.axis.bindings()]
+    return {effect for effect in body.jaxpr.effects if not primitives.stays_inside(effect, own)}
+
+
+def _devices_are_chosen(operands: Sequence[Value]) -> bool:
     """Whether an enclosing jit is already bound to a mesh, which a claim could only clash with."""
     meshes = (abstractify(x).sharding.mesh for x in operands if is_traced(x))
     return tracing.has_mesh_context() or not all(mesh.empty for mesh in meshes)
 
 
 @device_cache
-def _claim(wanted: tuple[Device, ...], copies: int) -> Any:
-    """A jaxpr that names devices. An enclosing jit finds it, and compiles for them."""
-    sharding = row_sharding(wanted, None, copies)
+def _claim(devices: tuple[Device, ...] | None, copies: int, may_call_host: bool) -> Jaxpr:
+    """A jaxpr that never runs. An enclosing jit cannot see the body, and reads its needs here."""
+
+    def needs(x: Value) -> Value:
+        if devices is not None:
+            x = lax.with_sharding_constraint(x, row_sharding(devices, None, copies))
+        # Only for a callback does jit tell a lowering rule which devices it has.
+        return jax.pure_callback(abs, x, x) if may_call_host else x
+
     with tracing.eagerly():
-        return jax.make_jaxpr(lambda x: lax.with_sharding_constraint(x, sharding))(0)
+        return jax.make_jaxpr(needs)(False)
 
 
-def _run(*operands: Any, body: Body, donated: tuple[bool, ...], claim: Any) -> list[Any]:
-    return list(compiled_program(body, donated)(operands))
+def _run(*operands: Value, body: Body, donated: tuple[bool, ...], claim: Jaxpr) -> list[Value]:
+    return compiled_program(body, donated)(operands)
 
 
-def _result_types(*avals: Any, body: Body, **_: Any) -> tuple[list[Any], set[Any]]:
-    names = [name for name, _ in body.axis.bindings()]
+def _result_types(*avals: Aval, body: Body, **_: Any) -> tuple[list[Aval], set[Any]]:
     types = [jax.core.ShapedArray(a.shape, a.dtype, weak_type=a.weak_type) for a in body.out_avals]
-    return types, tracing.effects_outside(body.jaxpr, names)
+    return types, effects_of(body)
 
 
 def _lower(context: Any, *operands: Any, body: Body, **_: Any) -> Any:
@@ -70,16 +102,16 @@ def _lower(context: Any, *operands: Any, body: Body, **_: Any) -> Any:
     # Code after the map may read any device's copy, so out_axes=None really takes row 0 here.
     stacked = tuple(axis or 0 for axis in body.out_axes)
 
-    def run(*args: Any) -> list[Any]:
-        padded = [staging.pad(x, axis, slots) for x, axis in zip(args, body.in_axes)]
-        results = staging.sharded(body, mesh, slots, stacked)(*padded)
-        if slots is not devices.layout(body).spread:
+    def run(*args: Value) -> list[Value]:
+        padded = [lowering.pad(x, axis, slots) for x, axis in zip(args, body.in_axes)]
+        results = lowering.sharded(body, mesh, slots, stacked)(*padded)
+        if slots is not placement.of(body).spread:
             # The jit could not describe a result that is split over only some of its devices.
             results = lax.with_sharding_constraint(results, NamedSharding(mesh, PartitionSpec()))
         return [
             lax.index_in_dim(x, 0, keepdims=False)
             if axis is None
-            else staging.unpad(x, axis, slots)
+            else lowering.unpad(x, axis, slots)
             for x, axis in zip(results, body.out_axes)
         ]
 
@@ -98,28 +130,27 @@ def _slots_under_jit(body: Body, axis_context: Any) -> spread.Spread:
             f"pmap: {body.name} is called inside a shard_map, which has already divided the "
             "devices. Give that shard_map's mesh another axis, or use jax.vmap."
         )
-    layout = devices.layout(body)
-    if layout.spans_processes:
+    where = placement.of(body)
+    if where.spans_processes:
         raise ValueError(
             f"pmap: {body.name} has collectives across processes, so it cannot run inside jit, "
             "scan or another compiled function, which sees only this process. Move that function "
             "inside the pmap, or use pmap_compat.to_global and jax.shard_map."
         )
-    if available == len(layout.devices):
-        return layout.spread
-    if available < len(layout.devices):
+    if available == len(where.devices):
+        return where.spread
+    if available < len(where.devices):
         warnings.warn(
             f"pmap: {body.name} runs on {count(available, 'device')} instead of "
-            f"{len(layout.devices)}, because the jit around it is bound to those by a committed "
+            f"{len(where.devices)}, because the jit around it is bound to those by a committed "
             "argument or by another pmap. Call it outside that jit for its full speed.",
             stacklevel=2,
         )
     slots = spread.within(body.axis.local_size, available)
-    global_rows = layout.spread.rows[layout.spread.live]
+    global_rows = where.spread.rows[where.spread.live]
     return spread.Spread(body.axis.size, global_rows[slots.rows], slots.live, slots.copies)
 
 
 pmap_p.def_impl(_run)
 pmap_p.def_effectful_abstract_eval(_result_types)
 mlir.register_lowering(pmap_p, _lower)
-tracing.lower_with_devices(pmap_p)

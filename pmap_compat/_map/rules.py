@@ -2,31 +2,45 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.experimental import checkify
 from jax.interpreters import ad, batching
+from jax.interpreters import partial_eval as pe
 
 from pmap_compat._arrays.leaves import abstractify
-from pmap_compat._jax import tracing
-from pmap_compat._map import autodiff, survey
-from pmap_compat._map.body import Body, struct, without_axis
-from pmap_compat._map.primitive import bind, pmap_p
+from pmap_compat._jax import checkify as checkify_hook
+from pmap_compat._jax.table import CHECKIFY
+from pmap_compat._jax.types import Value
+from pmap_compat._map import autodiff, primitive, pruning, survey
+from pmap_compat._map.body import Body, row_struct
+from pmap_compat._map.primitive import pmap_p
 
-__all__ = ["bind"]
+
+def bind(body: Body, operands: Sequence[Value], donated: tuple[bool, ...] = ()) -> list[Value]:
+    _teach_checkify(CHECKIFY.on)
+    return primitive.bind(body, operands, donated)
+
+
+@functools.lru_cache(maxsize=1)
+def _teach_checkify(is_on: bool) -> None:
+    """Not on import, since the extra's self-test touches a device."""
+    if is_on:
+        checkify_hook.register(pmap_p, _checked)
 
 
 def _batch(
     batch: Any,
-    operands: Sequence[Any],
+    operands: Sequence[Value],
     dims: Sequence[int | None],
     *,
     body: Body,
     donated: tuple[bool, ...],
     **_: Any,
-) -> tuple[list[Any], list[int | None]]:
+) -> tuple[list[Value], list[int | None]]:
     """Move the `vmap` inside the map, with its axis in front of the mapped one."""
     # If the map has the vmap's name too, the vmap takes the collectives, as in the legacy engine.
     is_named = batch.name in survey.of_body(body).axes
@@ -34,29 +48,40 @@ def _batch(
         return bind(body, operands, donated), [None] * len(body.out_axes)
     name = batch.name if is_named else None
 
-    def batched() -> Body:
+    def batched() -> tuple[Body, list[bool]]:
         in_axes, row_dims, avals = [], [], []
         for x, dim, axis in zip(operands, dims, body.in_axes):
             if dim is not None and axis is not None:
                 axis, dim = (axis + 1, dim) if dim <= axis else (axis, dim - 1)
             in_axes.append(axis)
             row_dims.append(dim)
-            avals.append(struct(abstractify(x), without_axis(abstractify(x).shape, axis)))
-        out_axes = [None if axis is None else axis + 1 for axis in body.out_axes]
-        inner = jax.vmap(lambda *row: body(*row), tuple(row_dims), 0, name, batch.size)
-        return body.derive(lambda *row: (inner(*row), out_axes), avals, in_axes)
+            avals.append(row_struct(abstractify(x), axis))
+        varies: list[bool] = []
 
-    derived = body.memo(("vmap", name, batch.size, tuple(dims)), batched)
-    return bind(derived, operands, donated), [0] * len(body.out_axes)
+        def element(*row: Value) -> tuple[list[Value], list[Value]]:
+            results = body(*row)
+            varies[:] = [getattr(x, "batch_dim", None) is not None for x in results]
+            return autodiff.select(results, varies), [x for x, v in zip(results, varies) if not v]
+
+        def whole(*row: Value) -> tuple[list[Value], list[int | None]]:
+            parts = jax.vmap(element, tuple(row_dims), (0, None), name, batch.size)(*row)
+            varying, same = map(iter, parts)
+            axes = [None if axis is None else axis + v for axis, v in zip(body.out_axes, varies)]
+            return [next(varying if v else same) for v in varies], axes
+
+        return body.derive(whole, avals, in_axes), varies
+
+    derived, varies = body.memo(("vmap", name, batch.size, tuple(dims)), batched)
+    return bind(derived, operands, donated), [0 if v else None for v in varies]
 
 
-def _checked(errors: frozenset[Any], operands: Sequence[Any], *, body: Body, **_: Any) -> Any:
+def _checked(errors: frozenset[Any], operands: Sequence[Value], *, body: Body, **_: Any) -> Any:
     """Each row returns its error beside its results."""
 
     def with_errors() -> tuple[Body, Any]:
         saved: list[Any] = []
 
-        def row_and_error(*row: Any) -> Any:
+        def row_and_error(*row: Value) -> Any:
             error, results = checkify.checkify(lambda *xs: body(*xs), errors)(*row)
             parts, structure = jax.tree_util.tree_flatten(error)
             saved.append(structure)
@@ -73,4 +98,6 @@ def _checked(errors: frozenset[Any], operands: Sequence[Any], *, body: Body, **_
 ad.primitive_jvps[pmap_p] = autodiff.jvp
 ad.primitive_transposes[pmap_p] = autodiff.transpose
 batching.fancy_primitive_batchers[pmap_p] = _batch
-tracing.register_checkify(pmap_p, _checked)
+pe.custom_partial_eval_rules[pmap_p] = autodiff.partial_eval
+pe.partial_eval_jaxpr_custom_rules[pmap_p] = pruning.checkpoint
+pe.dce_rules[pmap_p] = pruning.prune

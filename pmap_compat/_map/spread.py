@@ -69,8 +69,7 @@ def within(size: int, devices: int) -> Spread:
 
 def copies_wanted(body: Body) -> int:
     """The devices per row that give each row of the inner maps its own."""
-    inner = survey.of_body(body).maps
-    return max((m.axis.local_size * copies_wanted(m) for m in inner), default=1)
+    return math.prod(nested_sizes(body)[1:])
 
 
 def copies_needed(body: Body) -> int:
@@ -85,4 +84,4 @@ def copies_needed(body: Body) -> int:
 def nested_sizes(body: Body) -> list[int]:
     """The sizes of the maps along the widest chain of nesting, outermost first."""
     chains = map(nested_sizes, survey.of_body(body).maps)
-    return [body.axis.local_size, *max(chains, key=math.prod, default=[])]
+    return [body.axis.local_size, *max([*chains, body.axis.nest], key=math.prod)]

@@ -3,33 +3,31 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import NamedSharding
 
 from pmap_compat._jax import tracing
-from pmap_compat._map.body import Body
-
-_REDUCTIONS = frozenset({"psum", "pmax", "pmin", "pxor", "psum_invariant"})
-PLACEMENTS = frozenset({"device_put", "sharding_constraint", "reshard", "mesh_cast"})
-# `vmap` refuses these, or (for the `rbg` generators) gives other numbers than a loop would.
-_UNBATCHABLE = frozenset({"pure_callback", "ffi_call", "call_exported", "rng_bit_generator"})
+from pmap_compat._jax.types import AxisName, Equation, Jaxpr
+from pmap_compat._map import primitives
+from pmap_compat._map.body import Axis, Body, under_axis
 
 
 class Survey(NamedTuple):
-    axes: frozenset[Hashable] = frozenset()  # free axis names, axis_index included
-    communicates: frozenset[Hashable] = frozenset()  # those that data crosses
+    axes: frozenset[AxisName] = frozenset()  # free axis names, axis_index included
+    communicates: frozenset[AxisName] = frozenset()  # those that data crosses
     maps: tuple[Body, ...] = ()  # the outermost pmaps inside
-    has_groups: bool = False
     is_pinned: bool = False  # mentions a device or a mesh of its own
-    is_serial: bool = False  # has to run one row at a time
-    equations: int = 0
+    has_constants: bool = False  # closed-over arrays, which may be anywhere
+    has_refs: bool = False
+    resists_vmap: bool = False  # control flow, effects, and whatever else is not known to batch
 
     @property
     def needs_rewriting(self) -> bool:
-        return bool(self.axes or self.maps or self.is_pinned)
+        return bool(self.axes or self.maps or self.is_pinned or self.has_constants)
 
     def merged(self, other: Survey) -> Survey:
         if other is _NOTHING or self is _NOTHING:
@@ -38,102 +36,98 @@ class Survey(NamedTuple):
             self.axes | other.axes,
             self.communicates | other.communicates,
             tuple(dict.fromkeys(self.maps + other.maps)),
-            self.has_groups or other.has_groups,
             self.is_pinned or other.is_pinned,
-            self.is_serial or other.is_serial,
-            self.equations + other.equations,
+            self.has_constants or other.has_constants,
+            self.has_refs or other.has_refs,
+            self.resists_vmap or other.resists_vmap,
         )
 
 
 _NOTHING = Survey()
-_surveyed: weakref.WeakKeyDictionary[Any, tuple[Survey, set[int]]] = weakref.WeakKeyDictionary()
-
-
-def of_jaxpr(jaxpr: Any) -> Survey:
-    return _survey(jaxpr)[0]
-
-
-def plain_equations(jaxpr: Any) -> set[int]:
-    """The ids of those that hold no jaxpr, and do the same wherever their row runs."""
-    return _survey(jaxpr)[1]
-
-
-def _survey(jaxpr: Any) -> tuple[Survey, set[int]]:
-    known = _surveyed.get(jaxpr)
-    if known is None:
-        found, plain = Survey(equations=len(jaxpr.eqns)), set()
-        for equation in jaxpr.eqns:
-            if (own := of_equation(equation)) is _NOTHING:
-                plain.add(id(equation))
-            else:
-                found = found.merged(own)
-        known = _surveyed[jaxpr] = found, plain
-    return known
+_surveyed: weakref.WeakKeyDictionary[Jaxpr, Survey] = weakref.WeakKeyDictionary()
 
 
 def of_body(body: Body) -> Survey:
-    return of_jaxpr(plain_jaxpr(body))
+    return of_jaxpr(_expanded(body))
 
 
-def plain_jaxpr(body: Body) -> Any:
+def final_jaxpr(body: Body) -> Jaxpr:
+    """What the devices run. A process must not wait for the others over dead code."""
+    if body.axis.size == body.axis.local_size:
+        return _expanded(body)
+    used = [True] * len(body.out_axes)
+    return body.memo("live", lambda: pruned(_expanded(body), body.axis, used, True)[0])
+
+
+def pruned(
+    jaxpr: Jaxpr, axis: Axis, used: list[bool], keep_inputs: bool
+) -> tuple[Jaxpr, list[bool]]:
+    """What the `used` results need, and which inputs that takes."""
+    live, inputs = under_axis(axis, lambda: dce_jaxpr(jaxpr.jaxpr, used, instantiate=keep_inputs))
+    return core.ClosedJaxpr(live, jaxpr.consts), inputs
+
+
+def _expanded(body: Body) -> Jaxpr:
     return body.memo(
-        "plain", lambda: tracing.with_plain_primitives(body.jaxpr, body.axis.bindings())
+        "expanded", lambda: tracing.without_high_primitives(body.jaxpr, body.axis.bindings())
     )
 
 
-def of_equation(equation: Any) -> Survey:
-    params, primitive = equation.params, equation.primitive
+def of_jaxpr(jaxpr: Jaxpr) -> Survey:
+    found = _surveyed.get(jaxpr)
+    if found is None:
+        found = Survey(has_constants=True) if getattr(jaxpr, "consts", None) else _NOTHING
+        for equation in jaxpr.eqns:
+            found = found.merged(of_equation(equation))
+        _surveyed[jaxpr] = found
+    return found
+
+
+def of_equation(equation: Equation) -> Survey:
     if (body := inner_map(equation)) is not None:
         inside, own = of_body(body), {body.axis.name}
         return inside._replace(
             axes=inside.axes - own, communicates=inside.communicates - own, maps=(body,)
         )
-    if names := frozenset(axis_names(equation)):
-        return Survey(
-            axes=names,
-            communicates=frozenset() if primitive.name == "axis_index" else names,
-            has_groups=params.get("axis_index_groups") is not None,
-        )
+    if equation.primitive.name in primitives.COLLECTIVES:
+        names = frozenset(primitives.axis_names(equation))
+        return Survey(names, frozenset() if equation.primitive.name == "axis_index" else names)
+    inner = [jaxpr for value in equation.params.values() for jaxpr in jaxprs_in(value)]
     found = _NOTHING
-    for value in params.values():
-        if isinstance(value, (Jaxpr, ClosedJaxpr, tuple)):
-            for jaxpr in jaxprs_in(value):
-                found = found.merged(of_jaxpr(jaxpr))
+    for jaxpr in inner:
+        found = found.merged(of_jaxpr(jaxpr))
     if _is_pinned(equation):
         found = found._replace(is_pinned=True)
-    if _is_serial(equation):
-        found = found._replace(is_serial=True)
+    if equation.primitive.name in primitives.REFS:
+        found = found._replace(has_refs=True)
+    if not primitives.is_batchable(equation):
+        found = found._replace(resists_vmap=True)
+        if not inner:
+            _refuse_if_collective(equation)
     return found
 
 
-def inner_map(equation: Any) -> Body | None:
+def inner_map(equation: Equation) -> Body | None:
     body = equation.params.get("body")
     return body if isinstance(body, Body) else None
 
 
-def axis_parameter(equation: Any) -> str:
-    return "axes" if equation.primitive.name in _REDUCTIONS else "axis_name"
+def jaxprs_in(parameter: object) -> Iterator[Jaxpr]:
+    for item in parameter if isinstance(parameter, tuple) else (parameter,):
+        if isinstance(item, (core.Jaxpr, core.ClosedJaxpr)):
+            yield item
 
 
-def axis_names(equation: Any) -> tuple[Hashable, ...]:
-    """The named axes of a collective; none for any other equation."""
-    names = equation.params.get(axis_parameter(equation), ())
-    if not isinstance(names, (tuple, list)):
-        return (names,)
-    if equation.primitive.name in _REDUCTIONS:
-        return tuple(name for name in names if not isinstance(name, int))
-    return tuple(names)
+def _refuse_if_collective(equation: Equation) -> None:
+    if equation.params.get("axis_name") or any(map(primitives.names_an_axis, equation.effects)):
+        raise NotImplementedError(
+            f"pmap: {equation.primitive.name} uses a named axis, but is not a collective that this "
+            "release of pmap_compat knows. Upgrade pmap_compat, or use jax.shard_map here."
+        )
 
 
-def jaxprs_in(parameter: Any) -> Iterator[Any]:
-    if isinstance(parameter, (Jaxpr, ClosedJaxpr)):
-        yield parameter
-    elif isinstance(parameter, tuple):
-        yield from (item for item in parameter if isinstance(item, (Jaxpr, ClosedJaxpr)))
-
-
-def _is_pinned(equation: Any) -> bool:
-    if equation.primitive.name in PLACEMENTS:
+def _is_pinned(equation: Equation) -> bool:
+    if equation.primitive.name in primitives.PLACEMENTS:
         return True
     shardings = (
         *equation.params.get("in_shardings", ()),
@@ -146,13 +140,3 @@ def _is_pinned(equation: Any) -> bool:
     return any(
         isinstance(sharding, NamedSharding) and not sharding.mesh.empty for sharding in types
     )
-
-
-def _is_serial(equation: Any) -> bool:
-    primitive = equation.primitive
-    if primitive.name in _UNBATCHABLE or tracing.has_side_effects(equation.effects):
-        return True
-    if primitive.name.startswith("random_"):
-        variables = (*equation.invars, *equation.outvars)
-        return any("rbg" in str(variable.aval.dtype) for variable in variables)
-    return False

@@ -12,9 +12,9 @@ from jax import lax
 from pmap_compat import _events
 from pmap_compat._arrays.layout import device_cache, is_row_sharding
 from pmap_compat._arrays.leaves import on_raw_data
-from pmap_compat._arrays.rows import shard_reader
+from pmap_compat._arrays.rows import shard_reader, with_uncommitted_results
 from pmap_compat._arrays.transfer import blocks
-from pmap_compat._jax import dispatch, hooks, tracing
+from pmap_compat._jax import hooks, tracing
 from pmap_compat._patch.ledger import Ledger
 
 
@@ -40,7 +40,7 @@ def _getitem(stock: Callable[..., Any], x: Any, index: Any) -> Any:
         shard = shard_reader(data.sharding, data.aval, position)(data)
         return _take([shard], (axis, offset, keep_axis))[0]
 
-    if tracing.is_top_level() and not tracing.has_mesh_context():
+    if tracing.is_top_level() and not (tracing.has_mesh_context() or jax.config.jax_disable_jit):
         return on_raw_data(read, x)
     with tracing.eagerly():
         return on_raw_data(read, x)
@@ -85,7 +85,7 @@ def _is_whole(part: slice) -> bool:
     return part.start is None and part.stop is None and part.step is None
 
 
-@dispatch.uncommitted_results
+@with_uncommitted_results
 @functools.partial(jax.jit, static_argnums=1)
 def _take(shards: list[jax.Array], where: tuple[int, int, bool]) -> list[jax.Array]:
     axis, offset, keep_axis = where

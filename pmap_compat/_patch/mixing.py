@@ -17,7 +17,10 @@ from pmap_compat._patch.ledger import Ledger
 
 
 def restore(ledger: Ledger) -> None:
-    ledger.on_undo(hooks.forget_shortcuts)
+    erase_shortcuts = hooks.shortcut_eraser()
+    ledger.on_undo(erase_shortcuts)
+    _events.on_listening.append(erase_shortcuts)
+    ledger.on_undo(lambda: _events.on_listening.remove(erase_shortcuts))
     for rule in hooks.type_rules():
         ledger.wrap(rule, _type_without_mesh)
     ledger.wrap(hooks.argument_description(), _describe_as_movable)
@@ -25,7 +28,7 @@ def restore(ledger: Ledger) -> None:
     ledger.wrap(hooks.compiled_argument_check(), _accept_outputs)
     ledger.wrap(hooks.copy_rule(), _copy_in_place)
     ledger.wrap(hooks.uncached_call(), announce.jit_call)
-    hooks.forget_shortcuts()
+    erase_shortcuts()
 
 
 def _type_without_mesh(stock: Callable[..., Any], array: Any) -> Any:
@@ -75,6 +78,6 @@ def _accept_outputs(stock: Callable[..., Any], args: Any, shardings: Any, *rest:
 
 
 def _copy_in_place(stock: Callable[..., Any], x: Any, **params: Any) -> Any:
-    if _is_movable(x):
+    if _is_movable(x) and any(x.sharding.spec):  # One with no mapped axis went to one device.
         return on_raw_data(lambda data: jax.device_put(data, may_alias=False), x)
     return stock(x, **params)

@@ -13,7 +13,7 @@ from pmap_compat._arrays.leaves import is_concrete
 from pmap_compat._events import emit
 from pmap_compat._jax import hooks
 from pmap_compat._patch.ledger import Ledger
-from pmap_compat._patch.names import serve
+from pmap_compat._patch.serving import serve
 
 _ONE_ROW = "pmap_only_row"
 

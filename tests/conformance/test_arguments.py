@@ -126,3 +126,11 @@ def test_each_row_draws_from_its_own_key(impl):
     relay, draw = pmap(identity), pmap(lambda key: jax.random.normal(key, (2,)))
     for _ in range(2):
         assert_close([draw(keys), draw(relay(keys))], [wanted, wanted])
+
+
+def test_pmap_with_options_alone_is_a_decorator():
+    @pmap(axis_name="i", out_axes=None)
+    def total(x):
+        return jax.lax.psum(x, "i")
+
+    assert total(ramp(3)) == 6 and total.__name__ == "total"

@@ -6,7 +6,15 @@ from jax import lax
 from jax.experimental import checkify
 
 from pmap_compat import pmap
-from tests.support import assert_close, devices, identity, legacy_fails, plus_total, ramp
+from tests.support import (
+    assert_close,
+    devices,
+    identity,
+    legacy_fails,
+    needs_checkify,
+    plus_total,
+    ramp,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:The jitted function .* includes a pmap")
 X = ramp(4, 2) / 8
@@ -87,6 +95,7 @@ def test_eval_shape_needs_no_devices():
     assert jax.eval_shape(pmap(plus_total, "i"), ramp(100, 2)).shape == (100, 2)
 
 
+@needs_checkify
 def test_checkify_reports_a_row_that_fails():
     def bounded(x):
         checkify.check(x < 3, "too large: {}", x)
@@ -99,6 +108,7 @@ def test_checkify_reports_a_row_that_fails():
     assert checked(ramp(2))[0].get() is None
 
 
+@needs_checkify
 def test_checkify_keeps_checks_before_inside_and_after_apart():
     def f(x, limits):
         checkify.check(x.max() < limits[0], "before")

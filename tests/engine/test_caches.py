@@ -12,9 +12,11 @@ import numpy as np
 import pytest
 
 from pmap_compat import pmap, replicate
+from pmap_compat._jax.table import CALL_CACHE
 from pmap_compat._map import program
-from pmap_compat._map.calls import Calls
+from pmap_compat._map.call import Calls
 from tests.support import (
+    ROOT,
     Counted,
     assert_close,
     devices,
@@ -61,6 +63,7 @@ def test_settings_and_options_are_part_of_the_signature():
     assert body.traces == 3
 
 
+@pytest.mark.skipif(not CALL_CACHE.applies, reason="the plain path is Python")
 def test_warm_calls_stay_out_of_python(monkeypatch):
     closed_over = jnp.arange(100.0)
     f = pmap(lambda x, n, *, key: x * n + closed_over[3], static_broadcasted_argnums=1)
@@ -68,7 +71,7 @@ def test_warm_calls_stay_out_of_python(monkeypatch):
     inputs = [ramp(4), ramp(4, 2), pmap(identity)(ramp(4)), jnp.asarray(ramp(4))]
     for x in inputs:
         f(x, 2, key=keys)
-    monkeypatch.setattr(Calls, "arguments", None)
+    monkeypatch.setattr(Calls, "row", None)
     for x in inputs:
         assert_close(f(x, 2, key=keys), np.asarray(x) * 2 + 3)
 
@@ -79,12 +82,22 @@ def test_results_need_no_placing_when_the_function_is_wrapped_anew(monkeypatch):
     assert_close(pmap(jnp.negative)(state), ramp(4, 7))
 
 
-def test_a_function_wrapped_for_each_call_stays_out_of_python(monkeypatch):
-    body, x = Counted(plus_total), ramp(4)
-    for _ in range(2):
-        pmap(body, "i")(x), pmap(body, "i", out_axes=None)(x)
-    monkeypatch.setattr(Calls, "arguments", None)
-    assert_close([pmap(body, "i")(x), pmap(body, "i", out_axes=None)(x)], [x + 10, 11])
+def test_each_wrapper_counts_its_own_signatures():
+    body = Counted()
+    for _ in range(4):
+        f = pmap(body)
+        f(ramp(2))
+        assert f._cache_size == 1
+
+
+def test_a_trace_outlasts_many_of_jits():
+    body = Counted()
+    pmap(body)(ramp(2))
+    other = jax.jit(identity)
+    for size in range(2100):
+        other.trace(jax.ShapeDtypeStruct((size,), bool))
+    pmap(body)(ramp(2))
+    assert body.traces == 1
 
 
 def test_a_function_wrapped_again_runs_its_python_under_disable_jit():
@@ -116,7 +129,7 @@ def test_a_function_wrapped_for_each_call_still_refuses_a_donated_argument():
 
 
 @pytest.mark.parametrize("clear", [lambda f: jax.clear_caches(), lambda f: f._cache_clear()])
-def test_clearing_reaches_the_shortcuts_of_earlier_wrappers(clear):
+def test_clearing_reaches_later_wrappers(clear):
     body = Counted()
     first = pmap(body)
     first(ramp(2)), pmap(body)(ramp(2))
@@ -193,3 +206,9 @@ def test_debug_nans_catches_a_call_that_was_cached_before_it():
     negative = pmap(identity)(-ramp(2))
     with jax.debug_nans(True), pytest.raises(FloatingPointError, match=r"\(nan\).* of log"):
         f(negative)
+
+
+def test_a_function_that_release_0_1_pickled_still_loads():
+    """It is `operator.mul`, oversubscribed over axis 1, with a static second argument."""
+    f = pickle.loads((ROOT / "tests/engine/released.pickle").read_bytes())
+    assert_close(f(ramp(2, 16), 3), 3 * ramp(2, 16))

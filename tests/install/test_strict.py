@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import pmap_compat
-from pmap_compat import LegacyBehaviorError, replicate, shard, strict, unreplicate
+from pmap_compat import LegacyBehaviorError, _events, replicate, shard, strict, unreplicate
 from tests.support import (
     assert_close,
     devices,
@@ -48,12 +48,16 @@ MIGRATED = {
     "arithmetic on outputs": lambda: (output() * 2 + output()).sum() + jnp.ones(()),
     "an input in place": lambda: output(on_mesh(X, range(4), "x")),
     "an unmapped total": lambda: jax.pmap(lambda x: lax.psum(x, "i"), "i", out_axes=None)(X) + 1,
+    "an output sliced within its rows": lambda: output(output(ramp(4, 1, 3))[:, 0] * 2),
+    "a negative axis for no leaf": lambda: jax.pmap(lambda x: (x, ()), out_axes=(0, -1))(X),
     "matching in_shardings": lambda: jit_on("x")(output()),
     "a static argument": lambda: jax.pmap(lambda x, n: x * n, static_broadcasted_argnums=1)(X, 2),
 }
 RELIANT = {
     "committed input": ("reshard", lambda: output(jax.device_put(X, devices(1)[0]))),
     "sliced output": ("reshard", lambda: output(output()[1:3])),
+    "transposed output": ("reshard", lambda: output(output(ramp(4, 4)).T)),
+    "a negative axis": ("legacy-semantics", lambda: output(out_axes=-1)),
     "explicit input": ("reshard", lambda: output(on_explicit_mesh(X))),
     "row": ("row-read", lambda: output()[0]),
     "committed operand": ("mixed-placement", lambda: output() + jax.device_put(1.0, devices(7)[0])),
@@ -98,3 +102,10 @@ def test_a_function_wrapped_for_each_call_before_the_block_is_still_seen():
     call(), call()
     with strict(), pytest.raises(LegacyBehaviorError):
         call()
+
+
+def test_an_argument_is_reported_once_for_all_its_leaves():
+    tree, events = jax.device_put({"w": X, "b": X}, jax.devices()[5]), []
+    with _events.listening(events.append):
+        pmap_compat.pmap(identity)(tree)
+    assert [(e.subject, e.nbytes) for e in events] == [("identity: argument x", 2 * X.nbytes)]

@@ -1,5 +1,6 @@
 """Checks that every process of a cluster runs in step. Each asserts on its own rows."""
 
+import contextlib
 import sys
 import traceback
 
@@ -22,12 +23,20 @@ from pmap_compat import (
     unreplicate,
     unshard,
 )
+from pmap_compat._jax import pairing
+from pmap_compat._jax.extras import is_plain
 from tests.processes import cluster
 from tests.support import Counted, assert_close, identity, plus_total, pointers, ramp
 
 
 def mine(whole):
     return np.split(np.asarray(whole), jax.process_count())[jax.process_index()]
+
+
+def programs_differ():
+    if is_plain() and pairing.is_by_text("cpu"):
+        return pytest.raises(pmap_compat.UnsupportedJaxError, match="compiled different programs")
+    return contextlib.nullcontext()
 
 
 def check_collectives_span_the_processes():
@@ -80,9 +89,44 @@ def check_each_process_may_have_its_own_constants_and_unmapped_values():
     def body(v, unmapped):
         return lax.psum(v + me + (table + v)[me : me + 1].sum() + unmapped, "i"), unmapped
 
-    total, own = pmap(body, "i", in_axes=(0, None), out_axes=(0, None))(x, 10.0 * me)
-    assert_close([total, own], [np.full(2, 2 * (1 + 1 + 10)), 10 * me])
-    assert own.weak_type
+    with programs_differ():
+        total, own = pmap(body, "i", in_axes=(0, None), out_axes=(0, None))(x, 10.0 * me)
+        assert_close([total, own], [np.full(2, 2 * (1 + 1 + 10)), 10 * me])
+        assert own.weak_type
+
+
+def check_one_process_may_log_or_compute_more_between_collectives():
+    me, x, logged = jax.process_index(), ramp(4), []
+
+    def body(v, scale):
+        first, larger = lax.psum(v, "i"), 10 * v
+        if me == 0:
+            jax.debug.callback(logged.append, first)
+            larger = jnp.cumsum(larger * jnp.ones(3))[0]
+        else:
+            lax.pmin(v, "i")  # dead code
+        ring = lax.ppermute(v, "i", [(i, (i + 1) % 4) for i in range(4)])
+        return first, lax.psum([larger, scale, 2 * scale], "i"), ring, lax.all_gather(v, "i")
+
+    with programs_differ():
+        got = pmap(body, "i", in_axes=(0, None))(mine(x), np.float32(1) if me else 1.0)
+        totals = [np.full(2, total) for total in (10, 100, 4, 8)]
+        assert_close(got, (totals[0], totals[1:], mine(np.roll(x, 1)), np.stack([x, x])))
+        jax.effects_barrier()
+        assert logged == [10, 10] * (me == 0)
+
+
+def check_one_process_alone_may_run_a_body_whose_collective_is_dead():
+    if jax.process_index() == 0:
+        assert_close(pmap(lambda v: (lax.psum(v, "i"), -v)[1], "i")(ramp(2)), -ramp(2))
+    assert_close(pmap(plus_total, "i")(mine(ramp(4))), mine(ramp(4) + 10))
+
+
+def check_the_body_sees_values_under_disable_jit():
+    seen = []
+    with jax.disable_jit():
+        pmap(lambda v: seen.append(str(lax.psum(v, "i"))), "i")(mine(ramp(4)))
+    assert "[10. 10.]" in seen[0]
 
 
 def check_keys_float0_and_empty_leaves():

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,26 +11,32 @@ import numpy as np
 from jax import lax
 
 from pmap_compat._arrays.layout import row_spec
-from pmap_compat._map import combining, interpreter, survey
+from pmap_compat._jax.types import Mesh, Value
+from pmap_compat._map import survey
 from pmap_compat._map.body import Axes, Body
-from pmap_compat._map.scope import Scope
+from pmap_compat._map.lowering import combining, interpreter
+from pmap_compat._map.lowering.scope import Scope
 from pmap_compat._map.spread import Spread
 
 
-def sharded(body: Body, mesh: Any, slots: Spread, out_axes: Axes) -> Callable[..., Any]:
+def sharded(body: Body, mesh: Mesh, slots: Spread, out_axes: Axes) -> Callable[..., Value]:
     """A function of flat arrays whose mapped axes have one entry per slot, padding included."""
-    scope = Scope(mesh, combining.limit(body), ((body.axis.name, slots),))
-    jaxpr = survey.plain_jaxpr(body)
+    jaxpr = survey.final_jaxpr(body)
 
-    def one_row(*row: Any) -> list[Any]:
-        return interpreter.evaluate(jaxpr, row, scope)
+    def one_row(*row: Value) -> list[Value]:
+        labels = itertools.count() if body.axis.size != body.axis.local_size else None
+        scope = Scope(mesh, combining.applies(body.axis), labels, ((body.axis.name, slots),))
+        try:
+            return interpreter.evaluate(jaxpr, row, scope)
+        finally:
+            scope.shared.clear()  # Its functions hold the scope.
 
-    def one_slot(*blocks: Any) -> tuple[Any, ...]:
+    def one_slot(*blocks: Value) -> tuple[Value, ...]:
         row = [x if a is None else lax.squeeze(x, (a,)) for x, a in zip(blocks, body.in_axes)]
         results = zip(one_row(*row), out_axes)
         return tuple(x if a is None else lax.expand_dims(x, (a,)) for x, a in results)
 
-    def several_slots(*blocks: Any) -> tuple[Any, ...]:
+    def several_slots(*blocks: Value) -> tuple[Value, ...]:
         stacked = [axis or 0 for axis in out_axes]
         results = jax.vmap(one_row, body.in_axes, stacked, slots, slots.depth)(*blocks)
         return tuple(x[0] if axis is None else x for x, axis in zip(results, out_axes))
@@ -45,12 +51,12 @@ def sharded(body: Body, mesh: Any, slots: Spread, out_axes: Axes) -> Callable[..
     )
 
 
-def _unread_if_empty(block: Any) -> Any:
+def _unread_if_empty(block: Value) -> Value:
     """The compiler of JAX 0.11.2 crashes on a `shard_map` that reads an empty operand."""
     return block if block.size or block.dtype == jax.dtypes.float0 else jnp.zeros_like(block)
 
 
-def pad(x: Any, axis: int | None, slots: Spread) -> Any:
+def pad(x: Value, axis: int | None, slots: Spread) -> Value:
     """From one entry per row to one per slot."""
     if axis is None or not slots.is_padded:
         return x
@@ -58,7 +64,7 @@ def pad(x: Any, axis: int | None, slots: Spread) -> Any:
     return np.take(x, rows, axis) if isinstance(x, np.ndarray) else jnp.take(x, rows, axis)
 
 
-def unpad(x: Any, axis: int | None, slots: Spread) -> Any:
+def unpad(x: Value, axis: int | None, slots: Spread) -> Value:
     if axis is None or not slots.is_padded:
         return x
     return lax.slice_in_dim(x, 0, int(slots.live.sum()), axis=axis)

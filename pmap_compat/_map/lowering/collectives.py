@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from pmap_compat._jax import tracing
-from pmap_compat._map import packed, survey
-from pmap_compat._map.scope import Scope, total_size
+from pmap_compat._jax.types import Equation, Params, Value
+from pmap_compat._map import primitives
+from pmap_compat._map.lowering import packed
+from pmap_compat._map.lowering.scope import Scope, total_size
 from pmap_compat._map.spread import Spread
 
 
-def apply(equation: Any, operands: Sequence[Any], scope: Scope) -> list[Any]:
+def apply(equation: Equation, operands: Sequence[Value], scope: Scope) -> list[Value]:
     primitive, params = equation.primitive, equation.params
-    spreads = scope.lookup(survey.axis_names(equation))
+    spreads = scope.lookup(primitives.axis_names(equation))
     if primitive.name == "axis_index":
         return [scope.row(spreads)]
     if primitive.name == "ppermute":
@@ -30,7 +31,7 @@ def apply(equation: Any, operands: Sequence[Any], scope: Scope) -> list[Any]:
     return tracing.rebind(primitive, operands, _on_mesh(equation, spreads, scope))
 
 
-def _on_mesh(equation: Any, spreads: Sequence[Spread], scope: Scope) -> dict[str, Any]:
+def _on_mesh(equation: Equation, spreads: Sequence[Spread], scope: Scope) -> Params:
     params = dict(equation.params)
     lines = scope.device_groups(spreads)
     wanted = params.get("axis_index_groups")
@@ -47,10 +48,10 @@ def _on_mesh(equation: Any, spreads: Sequence[Spread], scope: Scope) -> dict[str
             )
         pairs = np.array(params["perm"], int).reshape(-1, 2) % lines.shape[1]
         params["perm"] = tuple(map(tuple, lines[:, pairs].reshape(-1, 2).tolist()))
-    return {**params, survey.axis_parameter(equation): names}
+    return {**params, primitives.COLLECTIVES[equation.primitive.name]: names}
 
 
-def _check(name: str, params: dict[str, Any], size: int) -> None:
+def _check(name: str, params: Params, size: int) -> None:
     groups = params.get("axis_index_groups")
     if groups is not None and sorted(i for group in groups for i in group) != list(range(size)):
         raise ValueError(

@@ -15,7 +15,8 @@ import numpy as np
 from jax import lax
 
 from pmap_compat._arrays.leaves import on_raw_data
-from pmap_compat._map.scope import Scope, total_size
+from pmap_compat._jax.types import DType, Params, Value
+from pmap_compat._map.lowering.scope import Scope, total_size
 from pmap_compat._map.spread import Spread
 
 _REDUCTIONS: dict[str, tuple[Any, Any]] = {
@@ -25,9 +26,7 @@ _REDUCTIONS: dict[str, tuple[Any, Any]] = {
 }
 
 
-def apply(
-    name: str, x: Any, params: dict[str, Any], spreads: Sequence[Spread], scope: Scope
-) -> Any:
+def apply(name: str, x: Value, params: Params, spreads: Sequence[Spread], scope: Scope) -> Value:
     rows = _Rows(spreads, scope, params.get("axis_index_groups"))
     if name in _REDUCTIONS:
         return rows.reduce(name, x)
@@ -38,7 +37,7 @@ def apply(
         part = rows.own_part(rows.reduce("psum", x), axis)
         return part if params["tiled"] else lax.squeeze(part, (axis,))
     if name == "all_to_all":
-        parts = rows.own_part(rows.members(x), params["split_axis"] + 1)
+        parts = rows.members(x, split_axis=params["split_axis"])
         return _stack(parts, params["concat_axis"], tiled=True)
     if name == "ppermute":
         return on_raw_data(lambda data: rows.permute(data, params["perm"]), x)
@@ -49,10 +48,10 @@ def apply(
     )
 
 
-def gather(x: Any, spreads: Sequence[Spread], scope: Scope) -> Any:
+def gather(x: Value, spreads: Sequence[Spread], scope: Scope) -> Value:
     """Every row's `x`, stacked along a new leading axis."""
 
-    def stacked(data: Any) -> Any:
+    def stacked(data: Value) -> Value:
         shape = jnp.shape(data)
         for spread in reversed(spreads):
             data = lax.all_gather(data, spread) if spread.depth > 1 else jnp.expand_dims(data, 0)
@@ -66,7 +65,7 @@ def gather(x: Any, spreads: Sequence[Spread], scope: Scope) -> Any:
     return on_raw_data(stacked, x)
 
 
-def reduce(name: str, x: Any, spreads: Sequence[Spread], scope: Scope) -> Any:
+def reduce(name: str, x: Value, spreads: Sequence[Spread], scope: Scope) -> Value:
     collective, _ = _REDUCTIONS[name]
     x = jnp.asarray(x)
     for spread in spreads:
@@ -74,8 +73,14 @@ def reduce(name: str, x: Any, spreads: Sequence[Spread], scope: Scope) -> Any:
             x = lax.select(scope.is_live(spread), x, jnp.full_like(x, _neutral(name, x.dtype)))
         if spread.depth > 1:
             x = collective(x, spread)
+    return reduce_devices(name, x, spreads, scope)
+
+
+def reduce_devices(name: str, x: Value, spreads: Sequence[Spread], scope: Scope) -> Value:
+    if all(spread.width == 1 for spread in spreads):
+        return x
     names, groups = scope.on_mesh(scope.device_groups(spreads).tolist())
-    return collective(x, names, axis_index_groups=groups)
+    return _REDUCTIONS[name][0](x, names, axis_index_groups=groups)
 
 
 class _Rows:
@@ -90,7 +95,7 @@ class _Rows:
             self._group_of[list(group)] = number
             self._position[list(group)] = range(len(group))
 
-    def reduce(self, name: str, x: Any) -> Any:
+    def reduce(self, name: str, x: Value) -> Value:
         dtype = jnp.result_type(x)
         if dtype == np.bool_ or (jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4):
             # A real all-reduce rounds only once, and segment reductions refuse booleans.
@@ -101,16 +106,25 @@ class _Rows:
         totals = per_group(self._all(x), self._group_of, len(self._groups))
         return totals[self._own(self._group_of)]
 
-    def members(self, x: Any) -> Any:
+    def members(self, x: Value, split_axis: int | None = None) -> Value:
+        """The `x` of each row in this one's group; with `split_axis`, just this row's part."""
         if self._groups is None:
-            return self._all(x)
-        return self._all(x)[self._own(np.array(self._groups, np.int32)[self._group_of])]
+            rows = self._all(x)
+            return rows if split_axis is None else self.own_part(rows, split_axis + 1)
+        # The rows of a device share this table, and each cuts just its own piece out of it.
+        table = self._all(x)[np.array(self._groups, np.int32)]
+        starts = [self._own(self._group_of), *[np.int32(0)] * (table.ndim - 1)]
+        sizes = [1, *table.shape[1:]]
+        if split_axis is not None:
+            sizes[split_axis + 2] //= table.shape[1]
+            starts[split_axis + 2] = self._own(self._position) * sizes[split_axis + 2]
+        return lax.dynamic_slice(table, starts, sizes)[0]
 
-    def own_part(self, x: Any, axis: int) -> Any:
+    def own_part(self, x: Value, axis: int) -> Value:
         length = x.shape[axis] // (len(self._groups[0]) if self._groups else self._size)
         return lax.dynamic_slice_in_dim(x, self._own(self._position) * length, length, axis)
 
-    def permute(self, x: Any, pairs: Sequence[tuple[int, int]]) -> Any:
+    def permute(self, x: Value, pairs: Sequence[tuple[int, int]]) -> Value:
         sources = np.full(self._size, -1, np.int32)
         for source, destination in pairs:
             sources[destination % self._size] = source % self._size
@@ -118,19 +132,19 @@ class _Rows:
         received = self._all(x)[source]
         return lax.select(source >= 0, received, jnp.zeros_like(received))
 
-    def _all(self, x: Any) -> Any:
+    def _all(self, x: Value) -> Value:
         return gather(x, self._spreads, self._scope)
 
-    def _own(self, table: np.ndarray) -> Any:
+    def _own(self, table: np.ndarray) -> Value:
         return jnp.asarray(table)[self._scope.row(self._spreads)]
 
 
-def _stack(members: Any, axis: int, tiled: bool) -> Any:
+def _stack(members: Value, axis: int, tiled: bool) -> Value:
     moved = jnp.moveaxis(members, 0, axis)
     return lax.collapse(moved, axis, axis + 2) if tiled else moved
 
 
-def _neutral(name: str, dtype: Any) -> Any:
+def _neutral(name: str, dtype: DType) -> Value:
     if name == "psum":
         return 0
     if jnp.issubdtype(dtype, jnp.integer):

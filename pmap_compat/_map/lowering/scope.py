@@ -2,25 +2,44 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pmap_compat._jax import pairing
+from pmap_compat._jax.types import AxisName, Mesh, Value
 from pmap_compat._map.spread import Spread
+from pmap_compat._map.survey import Survey
 
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
-    mesh: Any
-    combined_reductions: int  # see combining.limit
-    axes: tuple[tuple[Hashable, Spread], ...]  # outermost first
+    mesh: Mesh
+    combines: bool  # see `combining`
+    labels: (
+        Iterator[int] | None
+    )  # for the collectives, if they have to meet those of other processes
+    axes: tuple[tuple[AxisName, Spread], ...]  # outermost first
+    active: Value | None = None  # whether this row is on the current path; see `control_flow`
+    shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # made once per program
 
-    def extended(self, name: Hashable, spread: Spread) -> Scope:
+    def restricted(self, mask: Value) -> Scope:
+        """For the active rows of which `mask` holds."""
+        return dataclasses.replace(self, active=mask if self.active is None else self.active & mask)
+
+    def labelled(self, found: Survey) -> contextlib.AbstractContextManager[None]:
+        if self.labels is None or not found.communicates:
+            return contextlib.nullcontext()
+        return jax.named_scope(f"{pairing.LABEL}{next(self.labels)}")
+
+    def extended(self, name: AxisName, spread: Spread) -> Scope:
         return dataclasses.replace(self, axes=(*self.axes, (name, spread)))
 
     @property
@@ -32,7 +51,7 @@ class Scope:
         """The axes that have several rows on a device."""
         return [spread for _, spread in self.axes if spread.depth > 1]
 
-    def lookup(self, names: Sequence[Hashable]) -> list[Spread]:
+    def lookup(self, names: Sequence[AxisName]) -> list[Spread]:
         innermost = dict(self.axes)
         for name in names:
             if name not in innermost:
@@ -42,7 +61,7 @@ class Scope:
     def outermost_first(self, spreads: Sequence[Spread]) -> list[Spread]:
         return [spread for _, spread in self.axes if spread in spreads]
 
-    def row(self, spreads: Sequence[Spread]) -> Any:
+    def row(self, spreads: Sequence[Spread]) -> Value:
         """The index of the row being computed, over the product of `spreads`."""
         index = None
         for spread in spreads:
@@ -52,7 +71,7 @@ class Scope:
             index = row if index is None else index * spread.size + row
         return index
 
-    def is_live(self, spread: Spread) -> Any:
+    def is_live(self, spread: Spread) -> Value:
         return jnp.asarray(spread.live.ravel())[self._slot(spread)]
 
     def device_groups(self, spreads: Sequence[Spread]) -> np.ndarray:
@@ -74,7 +93,7 @@ class Scope:
                 return axes, None
         return names, tuple(map(tuple, listed))
 
-    def _slot(self, spread: Spread) -> Any:
+    def _slot(self, spread: Spread) -> Value:
         names = tuple(self.mesh.axis_names)
         block = lax.axis_index(names if len(names) > 1 else names[0]).astype(np.int32)
         if spread.width != self.mesh.size:

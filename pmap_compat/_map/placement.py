@@ -10,9 +10,10 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from pmap_compat._arrays.layout import Device, checked_devices, default_devices, is_local
+from pmap_compat._arrays.layout import checked_devices, default_devices, is_local, row_mesh
 from pmap_compat._errors import DeviceCountError, count
 from pmap_compat._jax import tracing
+from pmap_compat._jax.types import Device, Mesh
 from pmap_compat._map import spread, survey
 from pmap_compat._map.body import UNNAMED, Axis, Body
 from pmap_compat._map.options import Options
@@ -20,11 +21,15 @@ from pmap_compat._map.spread import Spread
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Placement:
     devices: tuple[Device, ...]  # all that run the program
     local_devices: tuple[Device, ...]
     spread: Spread
     local_slots: Spread  # the same slots, as this process's arrays number their rows
+
+    @property
+    def mesh(self) -> Mesh:
+        return row_mesh(self.devices, self.spread.copies)
 
     @property
     def spans_processes(self) -> bool:
@@ -59,23 +64,23 @@ def mapped_axis(options: Options, local_size: int, source: str) -> Axis:
         devices=devices,
         backend=options.backend,
         platform=pool[0].platform,
-        size_was_given=options.axis_size is not None,
+        fills_devices=devices is not None or (local < len(pool) and options.axis_size is None),
         oversubscribe=options.oversubscribe,
         source=source,
     )
 
 
-def layout(body: Body) -> Layout:
-    return body.memo("layout", lambda: _choose(body))
+def of(body: Body) -> Placement:
+    return body.memo("placement", lambda: _choose(body))
 
 
-def _choose(body: Body) -> Layout:
+def _choose(body: Body) -> Placement:
     axis = body.axis
     pool = list(axis.devices or default_devices(axis.backend))
     local = list(filter(is_local, pool))
     if axis.devices is None and axis.size == axis.local_size:
         pool = local
-    width, copies = _fit(body, len(local), spans_processes=len(pool) > len(local))
+    width, copies = _fit(body, len(local))
     local_slots = spread.even(axis.local_size, width, copies)
     if local_slots.depth == 1 and width * copies == len(local):
         devices = pool  # Processes may then differ in their number of devices.
@@ -92,14 +97,14 @@ def _choose(body: Body) -> Layout:
     else:
         slots = spread.by_process(owners[::copies].tolist(), axis.local_size, copies)
     local = list(filter(is_local, devices))
-    if axis.name not in survey.of_body(body).communicates:
+    if axis.name not in survey.of_jaxpr(survey.final_jaxpr(body)).communicates:
         # No data crosses the axis, so this process needs nothing from the others.
         mine = np.array(list(map(is_local, devices[::copies])))
         devices, slots = local, Spread(slots.size, slots.rows[mine], slots.live[mine], copies)
-    return Layout(tuple(devices), tuple(local), slots, local_slots)
+    return Placement(tuple(devices), tuple(local), slots, local_slots)
 
 
-def _fit(body: Body, available: int, spans_processes: bool) -> tuple[int, int]:
+def _fit(body: Body, available: int) -> tuple[int, int]:
     """How many blocks of devices this process uses, and how many devices each has."""
     axis = body.axis
     rows, wanted = axis.local_size, spread.copies_wanted(body)
@@ -110,8 +115,7 @@ def _fit(body: Body, available: int, spans_processes: bool) -> tuple[int, int]:
     else:
         width = rows
     copies = min(wanted, available // width)
-    must_use_all = axis.devices is not None or (spans_processes and not axis.size_was_given)
-    if must_use_all and not axis.oversubscribe and rows * wanted < available:
+    if axis.fills_devices and not axis.oversubscribe and rows * wanted < available:
         raise _too_many(body, available)
     return width, copies
 

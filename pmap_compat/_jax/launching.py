@@ -1,0 +1,65 @@
+"""Launching an executable, also one whose devices belong to several processes."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from pmap_compat._jax import VERSION, buffers, pairing
+from pmap_compat._jax.table import DIRECT_LAUNCH
+from pmap_compat._jax.types import Aval, Device, Value
+
+
+def is_refused_when_compiled(aval: Aval) -> bool:
+    """A compiled function finds fault with the layout of any int4 array, though jit takes it."""
+    return (
+        VERSION < (0, 11) and re.fullmatch(r"u?int[24]|float[46]_.*", str(aval.dtype)) is not None
+    )
+
+
+def placed_constants(compiled: Any) -> list[jax.Array]:
+    """The closed-over arrays that newer releases pass as leading arguments.
+
+    `compiled` gets them too, if it has not run yet, so that each device holds them once.
+    """
+    if values := compiled._params.const_args:
+        values = compiled._executable.shard_const_args(values)
+        compiled._params = compiled._params._replace(const_args=values)
+    return list(values)
+
+
+def direct_launcher(compiled: Any, devices: Sequence[Device]) -> Callable[..., list[Value]]:
+    """A way to call `compiled` that meets its peers even if their programs differ.
+
+    It takes arguments that are in place, and skips JAX's look at each, a third of a call's Python.
+    """
+    call = copy.copy(compiled._executable.unsafe_call)
+    call.in_handler = functools.partial(_buffers_of, call.in_handler)
+    # A launch that meets nobody must not be counted, since the other processes may not make it.
+    if pairing.is_by_text(devices[0].platform) and (numbers := pairing.collectives_in(compiled)):
+        executable = pairing.renumbered(compiled, numbers) or call.xla_executable
+        call.xla_executable = pairing.NumberedLaunches(executable, devices)
+    return functools.partial(call, *placed_constants(compiled))
+
+
+def _buffers_of(general: Callable[[list[Value]], Any], arguments: list[Value]) -> Any:
+    are_buffers = all(buffers.IS_ARRAY_TYPE[kind] for kind in set(map(type, arguments)))
+    return arguments if are_buffers else general(arguments)
+
+
+@DIRECT_LAUNCH.self_test
+def _launches() -> bool:
+    devices = jax.local_devices()[:2]
+    mesh = jax.sharding.Mesh(devices, ("x",))
+    x = jax.device_put(np.arange(1, 3, dtype=np.int32), jax.NamedSharding(mesh, jax.P("x")))
+    compiled: Any = jax.jit(lambda x: [x.sum()]).lower(x).compile()
+    is_known = isinstance(compiled._executable.unsafe_call, DIRECT_LAUNCH.private.Launcher)
+    if pairing.is_by_text(devices[0].platform):
+        is_known &= pairing.renumbered(compiled, pairing.collectives_in(compiled)) is not None
+    return is_known and int(direct_launcher(compiled, devices)(x)[0]) == 3

@@ -1,0 +1,85 @@
+"""Making the CPU collectives of several processes meet, even if their programs differ.
+
+From JAX 0.12, a collective meets those with the same two numbers: one for the launch, derived from
+the program's text, and its own, from its place among all the instructions. A constant, a line
+number or a callback that only one process has then hangs the job. We replace both by numbers that
+depend on the collectives alone. If ours disagree too, the job hangs as it would have anyway.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+import jax
+
+from pmap_compat._jax import VERSION
+from pmap_compat._jax.types import Device
+
+LABEL = "pmap_collective_"  # a name scope, followed by the collective's place in the body
+_COLLECTIVE = re.compile(
+    r"^\s*(?:ROOT )?%(\S+) = .*? (all-[a-z-]+|collective-[a-z-]+|reduce-scatter)\((.*)$",
+    re.MULTILINE,
+)
+_VARINT = rb"[\x80-\xff]*[\x00-\x7f]"
+
+
+def is_by_text(platform: str) -> bool:
+    return platform == "cpu" and VERSION >= (0, 12)
+
+
+def collectives_in(compiled: jax.stages.Compiled) -> dict[str, int]:
+    """The instruction of each collective that is left after compiling, and our number for it."""
+    numbers, seen = {}, collections.Counter[str]()
+    for name, kind, rest in _COLLECTIVE.findall(compiled.as_text() or ""):
+        identity = " ".join([kind, *re.findall(rf"{LABEL}\d+", rest)])
+        seen[identity] += 1
+        numbers[name] = zlib.crc32(f"{identity} {seen[identity]}".encode()) % 2**28 + 1
+    return numbers
+
+
+def renumbered(compiled: Any, numbers: dict[str, int]) -> Any:
+    """The runtime's executable with these numbers; None if its stored form is not as we know it."""
+    executable = compiled.runtime_executable()
+    stored = bytearray(executable.serialize())
+    for name, number in numbers.items():
+        # An instruction's name, its module's name and id, then a collective's first parameter.
+        pattern = rb"\n%s%s\x12%sjit_[\w.-]*(?:\x18%s)?\x92\x01%s\n%s\x08(%s)" % (
+            re.escape(bytes([len(name)])),
+            re.escape(name.encode()),
+            *[_VARINT] * 5,
+        )
+        places = [found.span(1) for found in re.finditer(pattern, stored)]
+        if len(places) != 1 or places[0][1] - places[0][0] < 4:
+            return None
+        start, end = places[0]
+        # As long as the old number, so that no enclosing length changes.
+        digits = [number >> 7 * i & 0x7F for i in range(end - start)]
+        stored[start:end] = [*(digit | 0x80 for digit in digits[:-1]), digits[-1]]
+    unloaded = compiled._executable._unloaded_executable
+    return executable.client.deserialize_executable(
+        bytes(stored), unloaded.device_list, None, list(unloaded.host_callbacks)
+    )
+
+
+class NumberedLaunches:
+    """Numbers launches by their order on a set of devices."""
+
+    _counters: ClassVar[dict[tuple[int, ...], Iterator[int]]] = {}
+
+    def __init__(self, executable: Any, devices: Sequence[Device]) -> None:
+        ids = tuple(device.id for device in devices)
+        start = zlib.crc32(repr(ids).encode())
+        self._executable = executable
+        self._numbers = self._counters.setdefault(ids, itertools.count(start))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._executable, name)
+
+    def execute_sharded(self, arguments: Any, with_tokens: bool = False, **unknown: Any) -> Any:
+        positive_int32 = next(self._numbers) % (2**31 - 1) + 1
+        return self._executable.execute_sharded(arguments, with_tokens, positive_int32, **unknown)

@@ -1,0 +1,170 @@
+"""Ahead-of-time stages: JAX's own for the `jit(shard_map)` program, in the caller's terms."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+from pmap_compat import _events, _observers
+from pmap_compat._arrays.layout import abstract_row_mesh
+from pmap_compat._arrays.leaves import is_traced
+from pmap_compat._errors import DeviceCountError, describe
+from pmap_compat._jax import tracing
+from pmap_compat._jax.types import PyTree, PyTreeDef
+from pmap_compat._map import placement, spread
+from pmap_compat._map.call import Args, Calls, Entry, Kwargs
+from pmap_compat._map.program import Program, stage, stage_on_devices
+from pmap_compat._map.tracing import Row, Trace
+
+
+class _Signature:
+    """What the stages of one function and one set of argument types share."""
+
+    def __init__(self, map: _observers.Map, row: Row) -> None:
+        self.map, self.options, self.statics = map, row.options, row.arguments.statics
+        self.trace = row.trace()
+        self.structure = self.dynamic_structure(*row.arguments.tree)
+        self.positional = len(row.arguments.tree[0]) - len(self.statics)
+        # Positions among the dynamic arguments.
+        self.donated = tuple(i - sum(s < i for s in self.statics) for i in row.options.donated)
+
+    def dynamic_structure(self, args: Args, kwargs: Kwargs) -> PyTreeDef:
+        dynamic = tuple(arg for i, arg in enumerate(args) if i not in self.statics)
+        return jax.tree_util.tree_structure((dynamic, kwargs))
+
+
+class _CompiledCalls(Calls):
+    """A call may leave out the static arguments, or repeat them."""
+
+    def __init__(self, signature: _Signature, program: Program) -> None:
+        super().__init__(signature.map, signature.options)
+        self._signature, self._program = signature, program
+        self.static, self.donated = (), signature.donated
+
+    def row(self, args: Args, kwargs: Kwargs) -> Row:
+        signature, full = self._signature, list(args)
+        body = signature.trace.body
+        if len(args) != signature.positional + len(signature.statics):
+            for position, value in signature.statics.items():
+                full.insert(position, value)
+        if (structure := signature.dynamic_structure(full, kwargs)) != signature.structure:
+            raise self._mismatch(f"the input pytree {signature.structure}", str(structure))
+        row = super().row(full, kwargs)
+        arguments = row.arguments
+        if arguments.statics != signature.statics:
+            raise self._mismatch(
+                f"the static arguments {signature.statics}", str(arguments.statics)
+            )
+        for i, (got, wanted) in enumerate(zip(arguments.avals, body.in_avals)):
+            if is_traced(arguments.leaves[i]):
+                raise TypeError(
+                    f"pmap: cannot apply JAX transformations to the compiled {body.name}, but "
+                    f"{arguments.name(i)} is a tracer. Transform the pmapped function itself."
+                )
+            if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+                raise self._mismatch(describe(wanted), arguments.described(i))
+        return row
+
+    def prepare(self, row: Row) -> tuple[Trace, Program]:
+        return self._signature.trace, self._program
+
+    def runs_eagerly(self) -> bool:
+        return False
+
+    def can_repeat(self, args: Args) -> bool:
+        return len(args) == self._signature.positional
+
+    def _mismatch(self, wanted: str, got: str) -> TypeError:
+        return TypeError(
+            f"pmap: {self._signature.trace.body.name} was compiled for {wanted}, but called with "
+            f"{got}. Lower it again for these arguments."
+        )
+
+
+class _Stage:
+    """Inherited methods work on the wrapped stage's state, and on our argument and result trees."""
+
+    def __init__(self, wrapped: Any, signature: _Signature) -> None:
+        self._wrapped, self._signature = wrapped, signature
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_wrapped":
+            raise AttributeError(name)
+        return getattr(self._wrapped, name)
+
+    @property
+    def args_info(self) -> PyTree:
+        leaves = jax.tree_util.tree_leaves(self._wrapped.args_info)
+        return self._signature.structure.unflatten(leaves)
+
+    @property
+    def in_avals(self) -> PyTree:
+        return self._signature.structure.unflatten(self._signature.trace.body.in_avals)
+
+    @property
+    def donate_argnums(self) -> tuple[int, ...]:
+        return self._signature.donated
+
+    @property
+    def in_tree(self) -> PyTreeDef:
+        return self._signature.structure
+
+    @property
+    def out_tree(self) -> PyTreeDef:
+        return self._signature.trace.out_structure
+
+
+class Traced(_Stage, jax.stages.Traced):
+    @classmethod
+    def of(cls, map: _observers.Map, row: Row) -> Traced:
+        signature = _Signature(map, row)
+        body, donated = signature.trace.body, signature.trace.donated
+        if body.captured:
+            raise TypeError(
+                f"pmap: cannot compile {body.name} ahead of time, because it closes over values "
+                "that an enclosing transformation is tracing. Pass them as arguments."
+            )
+        try:
+            traced = stage_on_devices(body, donated)
+        except DeviceCountError:
+            if body.axis.devices is not None or body.axis.size != body.axis.local_size:
+                raise
+            # A program for a larger machine can be inspected here; only compiling it fails.
+            _events.emit("legacy-semantics", f"{body.name}: lowered for a larger machine")
+            size, copies = body.axis.size, spread.copies_wanted(body)
+            mesh = abstract_row_mesh(size, copies)
+            traced = stage(body, donated, mesh, spread.even(size, size, copies))
+        return cls(traced, signature)
+
+    def lower(self, **options: Any) -> Lowered:
+        options.setdefault("lowering_platforms", self._platforms())
+        with tracing.eagerly():
+            return Lowered(tracing.lower(self._wrapped, **options), self._signature)
+
+    def _platforms(self) -> tuple[str] | None:
+        body = self._signature.trace.body
+        try:
+            placement.of(body)
+        except DeviceCountError:
+            return (body.axis.platform,)
+        return None
+
+
+class Lowered(_Stage, jax.stages.Lowered):
+    def compile(self, *args: Any, **options: Any) -> Compiled:
+        body = self._signature.trace.body
+        placement.of(body)
+        _events.emit("legacy-semantics", f"{body.name}: lower().compile()")
+        with tracing.eagerly():
+            return Compiled(self._wrapped.compile(*args, **options), self._signature)
+
+
+class Compiled(_Stage, jax.stages.Compiled):
+    def __init__(self, wrapped: jax.stages.Compiled, signature: _Signature) -> None:
+        super().__init__(wrapped, signature)
+        body, donated = signature.trace.body, signature.trace.donated
+        self._entry = Entry(_CompiledCalls(signature, Program(body, donated, wrapped)))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> PyTree:
+        return self._entry.call(*args, **kwargs)

@@ -1,0 +1,160 @@
+"""Evaluating a body inside `shard_map`, with its named axes replaced by the mesh's.
+
+This runs last, after differentiation and batching, so custom rules no longer matter.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_batching import sequential_vmap
+from jax.extend.core import ClosedJaxpr, Literal
+from jax.sharding import NamedSharding
+
+from pmap_compat._arrays.leaves import is_key
+from pmap_compat._jax import tracing
+from pmap_compat._jax.types import Aval, Equation, Jaxpr, Params, Value
+from pmap_compat._map import primitives, spread, survey
+from pmap_compat._map.body import Body, struct, with_axis
+from pmap_compat._map.lowering import collectives, combining, control_flow, packed
+from pmap_compat._map.lowering.scope import Scope
+
+
+def evaluate(jaxpr: Jaxpr, args: Sequence[Value], scope: Scope) -> list[Value]:
+    inner: Jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    consts = [_constant(const, scope) for const in getattr(jaxpr, "consts", ())]
+    values = dict(zip([*inner.constvars, *inner.invars], [*consts, *args], strict=True))
+
+    def read(atom: Any) -> Value:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    mesh = jax.sharding.get_abstract_mesh()
+    for run in combining.runs(inner.eqns, scope):
+        equation, apply = run[0], _apply if len(run) == 1 else combining.reduce_together
+        operands = [read(atom) for member in run for atom in member.invars]
+        results = [variable for member in run for variable in member.outvars]
+        # The equation's context has its settings, but also the empty mesh it was traced under.
+        with (
+            tracing.origin_of(equation),
+            equation.ctx.manager,
+            jax.sharding.use_abstract_mesh(mesh),
+        ):
+            values.update(zip(results, apply(equation, operands, scope)))
+    return [read(atom) for atom in inner.outvars]
+
+
+def _constant(const: Value, scope: Scope) -> Value:
+    """A closed-over array is copied into the program, wherever it is and whatever befalls it."""
+    if not isinstance(const, (jax.Array, np.ndarray)) and not hasattr(const, "__array__"):
+        return const
+    if id(const) not in scope.shared:
+        with tracing.eagerly(), jax.transfer_guard("allow"):
+            data = np.array(jax.random.key_data(const) if is_key(const) else const)
+        scope.shared[id(const)] = data
+    data = scope.shared[id(const)]
+    if is_key(const):
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(const))
+    return tracing.with_weak_type(data, True) if jax.typeof(const).weak_type else data
+
+
+def _apply(equation: Equation, operands: list[Value], scope: Scope) -> Sequence[Value]:
+    found = survey.of_equation(equation)
+    primitive, params, name = equation.primitive, equation.params, equation.primitive.name
+    needs_care = found.resists_vmap and bool(scope.packed)
+    if not (found.needs_rewriting or needs_care):
+        return tracing.rebind(primitive, operands, params)
+    if (body := survey.inner_map(equation)) is not None:
+        return _inner_map(body, operands, scope)
+    if primitives.axis_names(equation):
+        with scope.labelled(found):
+            return collectives.apply(equation, operands, scope)
+    if name in primitives.PLACEMENTS and not _changes_memory(params):
+        return operands  # A row stays on its device, as it did in the legacy engine.
+    if (rule := control_flow.rule_for(equation)) is not None:
+        return rule(equation, operands, scope, evaluate)
+    if name in primitives.REFS:
+        return control_flow.use_ref(equation, operands, scope)
+    if needs_care:
+        return _one_row_at_a_time(equation, operands, scope)
+    rewritten = {key: _rewrite(value, scope) for key, value in params.items()}
+    return tracing.rebind(primitive, operands, rewritten)
+
+
+def _changes_memory(params: Params) -> bool:
+    return any(isinstance(target, jax.memory.Space) for target in params.get("devices", ()))
+
+
+def _rewrite(parameter: Any, scope: Scope) -> Any:
+    if isinstance(parameter, NamedSharding):
+        return None
+    if not any(survey.of_jaxpr(jaxpr).needs_rewriting for jaxpr in survey.jaxprs_in(parameter)):
+        return parameter
+    if isinstance(parameter, tuple):
+        items = [_rewrite(item, scope) for item in parameter]
+        return getattr(type(parameter), "_make", tuple)(items)
+    # The jit keeps constants out of the result, which may have to be an open jaxpr.
+    call = jax.jit(lambda *args: evaluate(parameter, args, scope))
+    variables = getattr(parameter, "jaxpr", parameter).invars
+    closed = jax.make_jaxpr(call)(*[_without_mesh(variable.aval) for variable in variables])
+    return closed if isinstance(parameter, ClosedJaxpr) else closed.jaxpr
+
+
+def _without_mesh(aval: Aval) -> Aval:
+    return struct(aval) if isinstance(aval, jax.core.ShapedArray) else aval
+
+
+def _inner_map(body: Body, operands: Sequence[Value], outer: Scope) -> list[Value]:
+    """Each device of the outer row takes its own inner row, and they then share the results."""
+    if body.axis.devices is not None:
+        raise ValueError(
+            f"Nested pmap with explicit devices argument: {body.name} runs on the devices of the "
+            "pmap around it. Pass `devices` to the outermost pmap alone."
+        )
+    slots = spread.within(body.axis.size, outer.copies)
+    scope = outer.extended(body.axis.name, slots)
+
+    def shared(result: Value, axis: int | None) -> Value:
+        if jax.typeof(result).dtype == jax.dtypes.float0:
+            return np.zeros(with_axis(result.shape, axis, slots.size), jax.dtypes.float0)
+        rows = packed.gather(result, [slots], scope)
+        return rows[0] if axis is None else jnp.moveaxis(rows, 0, axis)
+
+    def one_row() -> list[Value]:
+        index = scope.row([slots])
+        row = [
+            x if axis is None else lax.dynamic_index_in_dim(x, index, axis, keepdims=False)
+            for x, axis in zip(operands, body.in_axes)
+        ]
+        return list(map(shared, evaluate(survey.final_jaxpr(body), row, scope), body.out_axes))
+
+    if slots.depth == 1:
+        return one_row()
+    return jax.vmap(one_row, out_axes=None, axis_name=slots, axis_size=slots.depth)()
+
+
+def _one_row_at_a_time(equation: Equation, operands: Sequence[Value], scope: Scope) -> list[Value]:
+    """Loop over a device's rows, passing over padding and the rows that took another path."""
+    found = survey.of_equation(equation)
+    if found.axes or found.maps:
+        raise NotImplementedError(
+            f"pmap: {equation.primitive.name} cannot hold a collective or a pmap while several "
+            "rows share a device. Move that out of it, or provide one device for each row."
+        )
+    alone = dataclasses.replace(scope, axes=(), active=None)
+
+    def run(*operands: Value) -> list[Value]:
+        return list(_apply(equation, list(operands), alone))
+
+    def skip(*operands: Value) -> list[Value]:
+        return control_flow.zeros(equation)
+
+    is_real = functools.reduce(jnp.logical_and, map(scope.is_live, scope.packed))
+    step = sequential_vmap(lambda wanted, *xs: lax.cond(wanted, run, skip, *xs))
+    return step(scope.restricted(is_real).active, *operands)

@@ -1,0 +1,102 @@
+"""What the engine knows about JAX's primitives and effects, by name. No other file has a list."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import Any
+
+from pmap_compat._jax.types import AxisName, Equation
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+REDUCTIONS = _names("psum pmax pmin")
+# Each collective, and the parameter that names its axes.
+COLLECTIVES = {
+    **dict.fromkeys(REDUCTIONS | _names("pxor psum_invariant psum_invariant_start"), "axes"),
+    **dict.fromkeys(
+        _names(
+            """all_gather all_gather_invariant all_gather_start all_to_all all_to_all_start
+            axis_index pbroadcast pbroadcast_dynamic pmax_scatter pmin_scatter ppermute
+            ppermute_start precv psend ragged_all_to_all reduce_scatter reduce_scatter_start"""
+        ),
+        "axis_name",
+    ),
+}
+PLACEMENTS = _names("device_put mesh_cast reshard sharding_constraint")
+REF_WRITES = _names("addupdate swap")
+REFS = REF_WRITES | _names("empty_ref free_ref freeze get new_ref")
+# Primitives that only call a jaxpr, and the parameter that holds it. Most use `call_jaxpr`.
+CALLS = {
+    "composite": "jaxpr",
+    "custom_vmap_call": "call",
+    "jit": "jaxpr",
+    "linear_call": "callee",
+    "remat2": "jaxpr",
+    "remat_opt": "fwd_jaxpr",
+}
+# With these, `vmap` gives each row what it would get alone, provided that the same holds of the
+# jaxprs in their parameters. Any other primitive runs row by row, which is slow but right.
+_BATCHABLE = PLACEMENTS | _names(
+    """abs acos acosh acospi add add_any and argmax argmin asin asinh asinpi atan atan2 atan2pi
+    atanh atanpi bessel_i0e bessel_i1e bitcast_convert_type broadcast_in_dim cbrt ceil cholesky
+    clamp closed_call clz complex concatenate conj conv_general_dilated convert_element_type copy
+    cos cosh cospi cumlogsumexp cummax cummin cumprod cumsum custom_jvp_call custom_vjp_call digamma
+    div dot_general dynamic_slice dynamic_update_slice eigh empty eq eq_to erf erf_inv erfc
+    eval_jaxpr exp exp2 exp2m1 expm1 fft floor fma fmuladd gather ge gt householder_product igamma
+    igamma_grad_a igammac imag integer_pow iota iota_2x32_shape is_finite jit le le_to lgamma log
+    log1p log2 log2p1 logistic lt lt_to lu lu_pivots_to_permutation max min mul name ne neg
+    nextafter not one_minus_square optimization_barrier or pad platform_index polygamma polynomial
+    population_count pow qr random_bits random_clone random_fold_in random_seed random_split
+    random_unwrap random_wrap real reduce reduce_and reduce_max reduce_min reduce_or
+    reduce_precision reduce_prod reduce_sum reduce_window reduce_window_max reduce_window_min
+    reduce_window_sum reduce_xor regularized_incomplete_beta rem remat2 reshape rev round rsqrt scan
+    scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub select_and_gather_add
+    select_and_scatter_add select_n shift_left shift_right_arithmetic shift_right_logical sign sin
+    sinh sinpi slice sort split sqrt square squeeze stack stop_gradient sub svd tan tanh tanpi
+    threefry2x32 tile top_k transpose triangular_solve unstack xor zeta"""
+)
+
+
+def is_batchable(equation: Equation) -> bool:
+    name = equation.primitive.name
+    if name.startswith("random_"):  # Under `vmap`, other generators may give other numbers.
+        dtypes = {str(atom.aval.dtype) for atom in (*equation.invars, *equation.outvars)}
+        if any(dtype.startswith("key<") and dtype != "key<fry>" for dtype in dtypes):
+            return False
+    return name in _BATCHABLE
+
+
+def axis_names(equation: Equation) -> tuple[AxisName, ...]:
+    """The named axes of a collective; none for any other equation."""
+    parameter = COLLECTIVES.get(equation.primitive.name)
+    if parameter is None:
+        return ()
+    names = equation.params[parameter]
+    names = tuple(names) if isinstance(names, (tuple, list)) else (names,)
+    return tuple(n for n in names if not isinstance(n, int)) if parameter == "axes" else names
+
+
+def names_an_axis(effect: Any) -> bool:
+    return type(effect).__name__ == "NamedAxisEffect"
+
+
+def stays_inside(effect: Any, own_axes: Container[AxisName]) -> bool:
+    """Whether the caller of a map has nothing to do with this effect of its body."""
+    if names_an_axis(effect):
+        return effect.name in own_axes
+    return type(effect).__name__ == "InternalMutableArrayEffect"
+
+
+def uses_a_ref(effect: Any) -> bool:
+    return any(kind.__name__ == "RefEffect" for kind in type(effect).__mro__)
+
+
+def is_ordered(effect: Any) -> bool:
+    return "Ordered" in type(effect).__name__
+
+
+def has_side_effects(equation: Equation) -> bool:
+    return not all(map(names_an_axis, equation.effects))

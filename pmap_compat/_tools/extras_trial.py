@@ -1,0 +1,77 @@
+"""Comparing what each extra gives with what the plain path gives, on the devices at hand."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import checkify
+
+import pmap_compat as pc
+from pmap_compat._arrays.leaves import is_key
+from pmap_compat._jax import extras, table
+from pmap_compat._jax.types import PyTree
+from pmap_compat._map import rules  # noqa: F401  # With it comes every extra's self-test.
+
+
+def observe(chosen: Collection[extras.Extra]) -> list[tuple[object, ...]]:
+    """Everything about the results of a short training loop, with just these extras."""
+    with extras.only(chosen):
+        return [_facts(x) for x in jax.tree.leaves(_train())]
+
+
+def compare(extra: extras.Extra, plain: list[tuple[object, ...]]) -> bool:
+    """Whether the extra changes no answer."""
+    if extra is table.CHECKIFY:  # On the plain path it works just inside the body.
+        mapped = functools.partial(pc.pmap, devices=jax.local_devices())
+        checked = functools.partial(checkify.checkify, errors=checkify.nan_checks)
+        return _finds_nans(checked(mapped(jnp.log))) == _finds_nans(mapped(checked(jnp.log)))
+    return observe([extra]) == plain
+
+
+def evidence(extra: extras.Extra) -> str:
+    """What it shows that the extra passed its self-test and `compare`."""
+    if extra is table.DIRECT_LAUNCH:
+        return "self-test only, since it acts across processes"
+    if extra is table.COMBINED_REDUCTIONS and (
+        jax.default_backend() != "cpu" or jax.local_device_count() == 1
+    ):
+        return "self-test only, since it does not act on these devices"
+    return "same answers as the plain path"
+
+
+def _train() -> PyTree:
+    def step(state: PyTree, batch: PyTree) -> PyTree:
+        update = lax.pmean({"w": batch.sum(0), "b": batch.max()}, "i")
+        weights = jax.tree.map(jnp.add, state["weights"], update)
+        return {
+            "weights": weights,
+            "step": state["step"] + 1,
+            "key": jax.random.split(state["key"])[0],
+        }
+
+    devices = jax.local_devices()
+    mapped = pc.pmap(step, "i", devices=devices, donate_argnums=0)
+    start = {"weights": {"w": jnp.ones(3), "b": np.float32(2)}, "step": 0, "key": jax.random.key(0)}
+    data = np.arange(6 * len(devices), dtype=np.float32).reshape(-1, 2, 3)
+    backwards = pc.device_put_sharded(list(data), devices[::-1])
+    state, seen = pc.replicate(start), []
+    for batch in [data, jnp.asarray(data), backwards] * 2:
+        state = mapped(state, batch)
+        seen.append(pc.unreplicate(state))
+    with jax.set_mesh(jax.sharding.Mesh(devices[:1], ("other",))):
+        return seen, mapped(state, data)
+
+
+def _finds_nans(checked: Callable[..., PyTree]) -> list[bool]:
+    rows = np.ones(jax.local_device_count(), np.float32)
+    return [checked(sign * rows)[0].get() is not None for sign in (1, -1)]
+
+
+def _facts(x: jax.Array) -> tuple[object, ...]:
+    data = jax.random.key_data(x) if is_key(x) else x
+    return x.dtype, data.weak_type, data.committed, data.devices(), np.asarray(data).tolist()
