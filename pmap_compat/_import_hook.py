@@ -26,7 +26,7 @@ def after_import(name: str, callback: Callable[[], None]) -> Callable[[], None]:
         return lambda: None
     finder = _Finder(name, callback)
     sys.meta_path.insert(0, finder)
-    return finder.withdraw
+    return lambda: withdraw(finder)
 
 
 def import_first(name: str, *, before: str) -> Callable[[], None]:
@@ -35,7 +35,12 @@ def import_first(name: str, *, before: str) -> Callable[[], None]:
         return lambda: None
     finder = _LastResort(name, before)
     sys.meta_path.append(finder)
-    return lambda: sys.meta_path.remove(finder)
+    return lambda: withdraw(finder)
+
+
+def withdraw(finder: importlib.abc.MetaPathFinder) -> None:
+    if finder in sys.meta_path:
+        sys.meta_path.remove(finder)
 
 
 class _LastResort(importlib.abc.MetaPathFinder):
@@ -72,13 +77,9 @@ class _Finder(importlib.abc.MetaPathFinder):
             spec.loader = _Loader(spec, self._fire)
         return spec
 
-    def withdraw(self) -> None:
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
-
     def _fire(self) -> None:
         if self in sys.meta_path:
-            self.withdraw()
+            withdraw(self)
             self._callback()
 
 

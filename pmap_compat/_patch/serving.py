@@ -6,17 +6,20 @@ import dis
 import importlib.abc
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import FrameType, ModuleType
 from typing import Any
 
 from pmap_compat._errors import UnsupportedJaxError
 from pmap_compat._events import emit
-from pmap_compat._import_hook import after_import
+from pmap_compat._import_hook import after_import, withdraw
 from pmap_compat._patch.ledger import Ledger
 
 Supplier = Callable[[], Any]
+_IMPORT_STAR = ("IMPORT_STAR", "CALL_INTRINSIC_1")  # Before Python 3.12, and from it on.
+_served: defaultdict[str, list[Callable[[], Iterable[str]]]] = defaultdict(list)
 
 
 def serve(
@@ -35,6 +38,7 @@ def serve(
     # If someone wraps the module's `__getattr__` after us, ours stays in the chain.
     ledger.on_undo(names.clear)
     ledger.on_undo(refusals.clear)
+    _list_names(ledger, module_name, names.keys)
 
     def attach() -> None:
         module = sys.modules[module_name]
@@ -51,20 +55,24 @@ def _module_getattr(
     original = vars(module).get("__getattr__")
 
     def __getattr__(name: str) -> Any:
+        caller = sys._getframe(1)
+        if name == "__all__" and _instruction(caller) in _IMPORT_STAR:
+            return _starred(module)
         try:
             if original is None or (replace and name in names):
                 raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
             return original(name)
         except AttributeError:
             if name in refusals:
-                raise _refusal(module, name, refusals[name], sys._getframe(1)) from None
+                raise _refusal(module, name, refusals[name], caller) from None
             if name not in names:
                 raise
         try:
             value = names[name]()
         except UnsupportedJaxError as error:
-            raise _refusal(module, name, f"{error}.", sys._getframe(1)) from None
-        emit("removed-name", f"{module.__name__}.{name}")
+            raise _refusal(module, name, f"{error}.", caller) from None
+        if _instruction(caller) not in _IMPORT_STAR:
+            emit("removed-name", f"{module.__name__}.{name}")
         return value
 
     # JAX's own deprecation warnings must still point at the user's line. In looking for that line,
@@ -74,9 +82,24 @@ def _module_getattr(
     return __getattr__
 
 
+def _instruction(frame: FrameType) -> str:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
+def _starred(module: ModuleType) -> list[str]:
+    """The names that `from module import *` gives, with those that we answer for."""
+    served = [name for names in _served[module.__name__] for name in names()]
+    return [name for name in [*vars(module), *served] if not name.startswith("_")]
+
+
+def _list_names(ledger: Ledger, module_name: str, names: Callable[[], Iterable[str]]) -> None:
+    _served[module_name].append(names)
+    ledger.on_undo(lambda: _served[module_name].remove(names))
+
+
 def _refusal(module: ModuleType, name: str, why: str, caller: FrameType) -> Exception:
     # `from module import name` would replace an AttributeError by a message of its own.
-    if dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM":
+    if _instruction(caller) == "IMPORT_FROM":
         message = f"cannot import name {name!r} from {module.__name__!r}: {why}"
         return ImportError(message, name=module.__name__)
     return AttributeError(f"module {module.__name__!r} has no attribute {name!r}: {why}")
@@ -91,6 +114,8 @@ def add_module(ledger: Ledger, name: str, source: Supplier | None = None) -> Non
     module.__path__ = []
 
     def __getattr__(attribute: str) -> Any:
+        if attribute == "__all__" and _instruction(sys._getframe(1)) in _IMPORT_STAR:
+            return _starred(module)
         if source is None or attribute.startswith("__"):
             raise AttributeError(f"module {name!r} has no attribute {attribute!r}")
         value = getattr(source(), attribute)
@@ -99,6 +124,8 @@ def add_module(ledger: Ledger, name: str, source: Supplier | None = None) -> Non
 
     vars(module)["__getattr__"] = __getattr__
     ledger.set(sys.modules, name, module)
+    if source is not None:
+        _list_names(ledger, name, lambda: dir(source()))
     parent, _, child = name.rpartition(".")
     serve(ledger, parent, {child: lambda: module})
 
@@ -127,7 +154,7 @@ def refuse_modules(ledger: Ledger, refusals: Mapping[str, str]) -> None:
     """Give these messages to imports of modules that stay missing."""
     finder = _Refuser(refusals)
     sys.meta_path.append(finder)
-    ledger.on_undo(lambda: sys.meta_path.remove(finder))
+    ledger.on_undo(lambda: withdraw(finder))
 
 
 class _Refuser(importlib.abc.MetaPathFinder):

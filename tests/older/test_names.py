@@ -103,13 +103,18 @@ from jax import tree_multimap, util
 from jax.experimental import optimizers, stax
 from jax.lib.xla_bridge import device_count
 from jax.experimental.maps import Mesh
+from jax.experimental.stax import *
+from jax.tree_util import *
+from jax.util import *
+from jax import *
 
 config.update("jax_enable_x64", True)
 config.FLAGS.jax_debug_nans = True
 assert config is jax.config and config.FLAGS.jax_enable_x64 and config.jax_debug_nans
 assert isinstance(jax.pmap(abs), runtime.PmapFunction) and Mesh is jax.sharding.Mesh
-assert lu.wrap_init(abs).call_wrapped(-1) == 1 and optimizers.adam and stax.Dense
-print(tree_multimap(max, [1], [2]), util.safe_zip([1], [2]), device_count())
+assert lu.wrap_init(abs).call_wrapped(-1) == 1 and optimizers.adam and stax.Dense is Dense
+assert util.safe_zip is safe_zip and tree_map is tree_multimap and build_tree and jit
+print(tree_multimap(max, [1], [2]), safe_zip([1], [2]), device_count())
 """
 
 

@@ -12,7 +12,7 @@ from jax.experimental import io_callback
 
 
 def id_tap(
-    tap_func: Callable[..., object],
+    tap_func: Callable[..., None],
     arg: Any,
     *,
     result: Any = None,

@@ -24,7 +24,7 @@ _PATCHED_APART = (
     "jax.device_put_sharded",
     "jax.sharding.PmapSharding",
 )
-_SOURCES = {
+_SOURCES: dict[str, Supplier] = {
     "jax._src.prng": pickles.old_key_module,
     "jaxlib.xla_extension.pmap_lib": lambda: stand_ins.PMAP_LIB,
     "jaxlib.xla_extension.pytree": lambda: older.unexported("jaxlib.xla_extension.pytree"),

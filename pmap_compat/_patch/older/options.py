@@ -61,8 +61,9 @@ def _add_fixed(ledger: Ledger, name: str) -> None:
 
 
 def _absl_flag(name: str) -> Any:
-    flags = sys.modules["absl.flags"].FLAGS if jax.config.use_absl else ()
-    return flags[name] if name in flags else None  # noqa: SIM401 (`get` would be a flag's name)
+    if jax.config.use_absl and name in (flags := sys.modules["absl.flags"].FLAGS):
+        return flags[name]
+    return None
 
 
 def _remove_flag(name: str) -> None:

@@ -56,7 +56,9 @@ class PositionalSharding(NamedSharding):
     ) -> PositionalSharding:
         everything = np.arange(self.ndim)
         merged = everything if axis is None else everything[np.atleast_1d(axis)]
-        shape = np.zeros(self.shape).sum(tuple(merged), keepdims=keepdims).shape
+        shape = [
+            1 if a in merged else n for a, n in enumerate(self.shape) if keepdims or a not in merged
+        ]
         grid = np.moveaxis(self._grid, tuple(merged), range(-len(merged), 0))
         return self._with(np.sort(grid.reshape(*shape, -1)))
 

@@ -66,7 +66,7 @@ def _last_accepted(key: jax.Array, rate: jax.Array) -> jax.Array:
         is_accepted = ((margin >= 0.07) & (height <= squeeze)) | (is_possible & is_under)
         return key, jnp.where(is_accepted, count, state[1]), state[2] & ~is_accepted
 
-    start = key, jnp.full_like(rate, -1), jnp.isfinite(rate)
+    start: tuple[jax.Array, ...] = key, jnp.full_like(rate, -1), jnp.isfinite(rate)
     return lax.while_loop(lambda state: state[2].any(), one_round, start)[1]
 
 
