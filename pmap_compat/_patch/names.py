@@ -15,9 +15,6 @@ from pmap_compat._arrays import replicas
 from pmap_compat._events import emit
 from pmap_compat._map import api, options
 from pmap_compat._patch.ledger import Ledger
-from pmap_compat._patch.serving import serve
-
-__all__ = ["oversubscribe_by_default", "restore_functions", "serve"]
 
 
 def restore_functions(ledger: Ledger) -> None:
