@@ -57,6 +57,11 @@ def _first(what: str, *paths: str) -> Any:
     raise UnsupportedJaxError(f"JAX {jax.__version__} no longer holds {what}")
 
 
+def _hook(what: str, module: str, name: str) -> SimpleNamespace:
+    """A module's function, in the form that `Ledger.wrap` takes."""
+    return SimpleNamespace(owner=find(module), name=name, value=_first(what, f"{module}:{name}"))
+
+
 def unexported(name: str) -> Any:
     """The object that once had this public name."""
     module, _, last = name.rpartition(".")
@@ -70,9 +75,21 @@ def array_class() -> type:
 
 
 def array_loader() -> SimpleNamespace:
-    """The function that pickles of arrays name, as a hook for `Ledger.wrap`."""
-    function = _first("the loader of arrays", "array:_reconstruct_array")
-    return SimpleNamespace(owner=find("array"), name="_reconstruct_array", value=function)
+    """The function that pickles of arrays name."""
+    return _hook("the loader of arrays", "array", "_reconstruct_array")
+
+
+def abstract_evaluation_cache() -> SimpleNamespace:
+    """The function that gives an equation's result types, from its primitive and arguments."""
+    return _hook("the cache of result types", "interpreters.partial_eval", "_cached_abstract_eval")
+
+
+def lowering_key_class() -> Any:
+    """The key under which lowering remembers an equation. It is built from keywords."""
+    cls = _first("the cache of lowered equations", "interpreters.mlir:LoweringCacheKey")
+    if "__new__" not in vars(cls) or "params" not in inspect.signature(cls).parameters:
+        raise UnsupportedJaxError(f"the cache of lowerings has changed in JAX {jax.__version__}")
+    return cls
 
 
 def key_modules() -> list[ModuleType]:

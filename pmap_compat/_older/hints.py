@@ -13,6 +13,7 @@ from types import ModuleType
 from pmap_compat._older.entry import Kind
 from pmap_compat._older.table import UNSERVED_USES, entries
 
+_PARAMETERS = "jax.extend.core.Primitive takes parameters that cannot be hashed"
 # Behaviours that end in an error, by a pattern for its message and the line that it came from.
 _SYMPTOMS = {
     r"^(\w+) requires ndarray or scalar arguments, got <class '(?:list|tuple)'>": (
@@ -33,12 +34,12 @@ _SYMPTOMS = {
     r"^Expected None, got|prefix pytree .* has a subtree of type\s+<class 'NoneType'>": (
         "jax.tree_util.tree_map takes None as a prefix"
     ),
+    r"parameters to jaxpr equations must have __hash__|weak reference to 'Flatten'": _PARAMETERS,
     r"^Triggering __jax_array__": "jax.jit takes objects with __jax_array__",
     r"^Passing an array as a dtype": "jax.numpy.zeros takes an array as a dtype",
     r"^Cannot reassign attributes .* ShapeDtypeStruct": "jax.ShapeDtypeStruct is mutable",
     r"^unhashable type: '\w*Tracer'": "jax.core.Tracer is hashable",
 }
-_UNCACHEABLE = r"parameters to jaxpr equations must have __hash__|weak reference to 'Flatten'"
 
 
 def hint(error: BaseException) -> str | None:
@@ -79,6 +80,9 @@ def _suspects(error: BaseException, text: str) -> Iterator[str]:
         yield from _attributes(getattr(error, "obj", None), getattr(error, "name", None))
     if isinstance(error, TypeError):
         yield from _keywords(text)
+        frames = traceback.extract_tb(error.__traceback__)
+        if text.startswith("unhashable") and any("LoweringCacheKey" in str(f.line) for f in frames):
+            yield _PARAMETERS
     for pattern, name in _SYMPTOMS.items():
         if found := re.search(pattern, text):
             yield found.expand(name)
@@ -118,13 +122,8 @@ def _unserved(error: BaseException, text: str) -> str | None:
     for method, reason in UNSERVED_USES.items():
         if isinstance(error, ValueError) and "to unpack" in text and method in text:
             return f"No option can serve this code, because {reason}."
-    lines = [frame.line or "" for frame in traceback.extract_tb(error.__traceback__)]
-    is_unhashable = text.startswith("unhashable") and any("LoweringCacheKey" in x for x in lines)
-    if is_unhashable or re.search(_UNCACHEABLE, text):
-        return (
-            "No option can serve a primitive whose parameters JAX cannot use as a cache key. "
-            "Equinox 0.11 and 0.12 define such primitives, on which Diffrax and Lineax are built."
-        )
+    if re.search(r"keyword argument '(accuracy|out_sharding|out_dtype)'\n.*\.bind\(", text):
+        return "No option can serve this code, because JAX's primitives have new parameters."
     return None
 
 

@@ -250,6 +250,9 @@ BEHAVIOURS = {
     "jax.core.axis_frame gives a frame": "use jax.lax.axis_size",
     "jax.core.unmapped_aval takes an axis name": "leave the name out",
     "jax.experimental.layout.Layout pairs a layout with a sharding": "use Format",
+    "jax.extend.core.Primitive takes parameters that cannot be hashed": (
+        "upgrade the library that defines it, which is often Equinox"
+    ),
     "jax.interpreters.partial_eval.trace_to_jaxpr_dynamic separates constants": (
         "expect the constants first among the jaxpr's invars"
     ),

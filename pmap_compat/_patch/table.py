@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pmap_compat import _jax
-from pmap_compat._older import Entry, Level, Version, entries
+from pmap_compat._older import Entry, Kind, Level, Version, entries
 from pmap_compat._patch import indexing, jit_devices, mixing, names, reductions, shardings
 from pmap_compat._patch.ledger import Ledger
 from pmap_compat._patch.older import behaviours, calls, options
@@ -55,11 +55,12 @@ def for_written_for(version: Version) -> list[Patch]:
     wanted = [entry for entry in gone if entry.level and entry.existed_in(version)]
     # JAX keeps a keyword in its signature for some releases after it has begun to refuse it.
     keywords = [e for e in entries().values() if e.is_restored(written_for=version)]
+    changed = [entry for entry in wanted if entry.kind is Kind.BEHAVIOUR]
     missing = [entry for entry in gone if not entry.is_restored(written_for=version)]
     return [
         _of_older("removed names and modules", older_names.restore, wanted),
         _of_older("removed options and old defaults", options.restore, wanted),
-        _of_older("old behaviours", behaviours.restore, wanted),
+        *(_of_older(f'"{e.name}"', behaviours.restore, [e]) for e in changed),
         _of_older("removed keywords", calls.restore, keywords if version < _jax.VERSION else []),
         _of_older("the errors for names that stay removed", older_names.explain, missing),
     ]

@@ -19,7 +19,7 @@ from tests.environments import ROOT, environment
 HERE = Path(__file__).parent
 TODAY = "0.12.1"
 WRITTEN_FOR = {"2024": "0.4.38", "2025": "0.6.2"}
-OUT_OF_REACH = {"diffrax": "equinox", "kfac_jax": "kfac-jax", "lineax": "equinox"}
+OUT_OF_REACH = {"kfac_jax": "kfac-jax"}
 PROGRAMS = re.findall(r"@program\ndef (\w+)", (HERE / "programs.py").read_text())
 
 

@@ -172,13 +172,9 @@ def chex():
 @program
 def distrax():
     import distrax
-    from jax.experimental import pjit  # noqa: F401 (distrax uses it without importing it)
-
-    # To invert a Lambda, distrax interprets its jaxpr, with names that JAX 0.6 removed.
-    tanh = distrax.Lambda(jnp.tanh) if hasattr(jax.core, "Var") else distrax.Tanh()
 
     def loss(w, x, key):
-        squashed = distrax.Transformed(distrax.Normal(x * w, 1.0), tanh)
+        squashed = distrax.Transformed(distrax.Normal(x * w, 1.0), distrax.Tanh())
         return squashed.log_prob(lax.stop_gradient(0.9 * squashed.sample(seed=key))).mean()
 
     return descend(loss, jnp.ones(3))

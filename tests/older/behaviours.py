@@ -55,6 +55,15 @@ def separates_constants():
     return jax.jit(count_inputs)(1.0) == 1
 
 
+def binds_a_dict():
+    primitive = import_module("jax.extend.core").Primitive("scale")
+    primitive.def_abstract_eval(lambda x, by: x)
+    mlir = import_module("jax.interpreters.mlir")
+    rule = mlir.lower_fun(lambda x, by: x * by["factor"], multiple_results=False)
+    mlir.register_lowering(primitive, rule)
+    return jax.jit(lambda x: sum(primitive.bind(x, by={"factor": n}) for n in (2, 3)))(ONE) == 5
+
+
 def vmapped_rbg():
     with jax.default_prng_impl("rbg"):
         keys = random.split(random.PRNGKey(1))
@@ -91,6 +100,7 @@ PROBES = {
     ),
     "jax.Array.device is a method": lambda: jnp.ones(1).device() == jax.devices()[0],
     "jax.interpreters.partial_eval.trace_to_jaxpr_dynamic separates constants": separates_constants,
+    "jax.extend.core.Primitive takes parameters that cannot be hashed": binds_a_dict,
     "jax.pure_callback is sequential under vmap": lambda: (
         jax.vmap(lambda x: jax.pure_callback(np.negative, x, x))(ONE) == -1
     ),

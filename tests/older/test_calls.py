@@ -27,6 +27,8 @@ X = ramp(4)
     ids=lambda entry: entry.name,
 )
 def test_a_behaviour_is_back_for_the_versions_that_had_it(entry):
+    if "hashed" in entry.name and entry.last < VERSION < (0, 10, 2):
+        pytest.skip("it is restored from JAX 0.10.2 on")
     with pmap_compat.install(written_for=format_version(entry.last)):
         assert behaviours.PROBES[entry.name]()
     with pmap_compat.install(written_for=format_version(entry.gone)):

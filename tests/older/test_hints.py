@@ -49,7 +49,12 @@ def test_other_errors_get_none(code, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "code", ["jax.core.cur_sublevel", "a, b = jax.lax.sin_p.get_bind_params({})"]
+    "code",
+    [
+        "jax.core.cur_sublevel",
+        "a, b = jax.lax.sin_p.get_bind_params({})",
+        "jax.make_jaxpr(lambda: jax.lax.atanh_p.bind(1.0, accuracy=None))()",
+    ],
 )
 def test_a_package_that_nothing_serves_is_named(code, tmp_path):
     found = hint_for(code, tmp_path / "site-packages/oldlib/core.py")

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from pmap_compat._jax import older
 from pmap_compat._older import Entry, Kind
 from pmap_compat._patch.ledger import Ledger
-from pmap_compat._patch.older import calls, pickles, samplers
+from pmap_compat._patch.older import calls, parameters, pickles, samplers
 from pmap_compat._patch.older.calls import Function
 from pmap_compat._patch.serving import serve
 
@@ -224,6 +224,7 @@ _PATCHES: dict[str, Callable[[Ledger], None]] = {
     "jax.core.axis_frame": _in_core("axis_frame", _axis_frame),
     "jax.core.unmapped_aval": _in_core("unmapped_aval", _unmapped_aval),
     "jax.experimental.layout.Layout": _restore_layout,
+    "jax.extend.core.Primitive": parameters.restore,
     "jax.stages.Compiled.cost_analysis": _restore_cost_list,
     "jax.tree_util.tree_map": _restore_tree_map,
 }
