@@ -53,7 +53,7 @@ def test_other_errors_get_none(code, tmp_path):
     [
         "jax.core.cur_sublevel",
         "a, b = jax.lax.sin_p.get_bind_params({})",
-        "jax.make_jaxpr(lambda: jax.lax.atanh_p.bind(1.0, accuracy=None))()",
+        "p = type(jax.lax.neg_p)('p')\np.def_impl(lambda: 0)\np.bind(accuracy=0)",
     ],
 )
 def test_a_package_that_nothing_serves_is_named(code, tmp_path):
