@@ -11,12 +11,33 @@ from pathlib import Path
 
 import nox
 
-nox.options.default_venv_backend = "venv"
+nox.options.default_venv_backend = "uv|venv"
 nox.options.reuse_venv = "yes"
-nox.options.sessions = ["lint", "types", "tests", "older", "differential", "wheel"]
+nox.options.sessions = [
+    "lint",
+    "types",
+    "tests",
+    "plain",
+    "older",
+    "differential",
+    "journeys",
+    "wheel",
+]
 
 ROOT = Path(__file__).parent.resolve()
 LEGACY = "0.7.2"
+# Every release that has today's pmap engine.
+RELEASES = [
+    *("0.8.0", "0.8.1", "0.8.2", "0.8.3", "0.9.0", "0.9.0.1", "0.9.1", "0.9.2"),
+    *("0.10.0", "0.10.1", "0.10.2", "0.11.0", "0.11.1", "0.11.2", "0.12.0", "0.12.1"),
+]
+SHORT_SUITE = "tests/engine/test_any_backend.py", "tests/engine/test_beyond_legacy.py"
+PLAIN = {"PMAP_COMPAT_PLAIN": "1"}
+FLAX = {
+    LEGACY: ["flax==0.11.2", "optax==0.2.6", "orbax-checkpoint==0.11.25", "numpy==2.3.5"],
+    "0.12.1": ["flax==0.12.12", "optax==0.2.9", "orbax-checkpoint==0.12.13"],
+}
+FLAX["0.10.2"] = FLAX[LEGACY]
 EXAMPLE = str(ROOT / "examples/legacy_classifier.py")
 LIBRARIES = {
     "0.10.2": "flax==0.11.2 optax==0.2.6 brax==0.13.0 mujoco==3.3.6 mujoco-mjx==3.3.6 "
@@ -37,7 +58,7 @@ def python(minor: int) -> str:
 
 def on_jax(*versions: str, minor: int | None = None):
     def interpreter(version: str) -> str:
-        return python(minor or (12 if version in ("0.11.2", "0.12.1") else 11))
+        return python(minor or (12 if version.startswith(("0.11", "0.12")) else 11))
 
     cases = [nox.param(interpreter(version), version, id=version) for version in versions]
     return nox.parametrize("python,jax", cases)
@@ -47,15 +68,18 @@ def install(session: nox.Session, jax: str, *more: str) -> None:
     session.install("-e", ".[test]", f"jax=={jax}", *more)
 
 
-def legacy_python(session: nox.Session) -> str:
+def pytest(session: nox.Session, *arguments: str, env: dict[str, str] | None = None) -> None:
+    session.run("python", "-m", "pytest", "-q", "-n", "2", *arguments, *session.posargs, env=env)
+
+
+def legacy_python(session: nox.Session, *more: str) -> str:
     """An interpreter with the legacy engine, beside the session's own."""
     folder = session.cache_dir / f"jax-{LEGACY}"
-    interpreter = folder / "bin/python"
-    if not interpreter.exists():
-        session.run("python", "-m", "venv", str(folder))
-    wanted = "-e", ".", f"jax=={LEGACY}"
-    session.run(str(interpreter), "-m", "pip", "install", "-q", *wanted, external=True)
-    return str(interpreter.absolute())
+    session.install("uv")
+    session.run("uv", "venv", "-q", "--allow-existing", "--python", python(11), str(folder))
+    wanted = "-e", ".", f"jax=={LEGACY}", *more
+    session.run("uv", "pip", "install", "-q", "--python", str(folder), *wanted)
+    return str(folder.absolute() / "bin/python")
 
 
 @nox.session
@@ -71,6 +95,7 @@ def types(session: nox.Session) -> None:
     """Run mypy on the package."""
     install(session, "0.12.1", "mypy==2.5.0")
     session.run("mypy")
+    session.run("mypy", "tests/project/typed_use.py")  # what users' type checkers must catch
 
 
 @nox.session
@@ -78,19 +103,60 @@ def types(session: nox.Session) -> None:
 def tests(session: nox.Session, jax: str) -> None:
     """Run the whole suite."""
     install(session, jax)
-    session.run("python", "-m", "pytest", "-q", "-n", "2", *session.posargs)
+    pytest(session)
+
+
+@nox.session(python=python(12))
+def quick(session: nox.Session) -> None:
+    """Run the core of the suite on one JAX, in under two minutes."""
+    install(session, "0.12.1")
+    pytest(
+        session,
+        "tests/conformance",
+        "tests/helpers",
+        "tests/lint",
+        "tests/project/test_structure.py",
+    )
+
+
+@nox.session
+@on_jax("0.10.2", "0.12.1")
+def plain(session: nox.Session, jax: str) -> None:
+    """Run the conformance tests with every extra switched off."""
+    install(session, jax)
+    pytest(session, "tests/conformance", "tests/helpers", env=PLAIN)
 
 
 @nox.session
 @on_jax("0.4.38", LEGACY, "0.9.2", "0.11.2")
 def older(session: nox.Session, jax: str) -> None:
     """Run a short suite. On 0.7.2 it checks the conformance answers against the legacy engine."""
+    paths = {
+        "0.4.38": "helpers install older baseline/test_recording.py",
+        LEGACY: "helpers install older baseline/test_recording.py conformance",
+        "0.9.2": "helpers install conformance/test_transformations.py conformance/test_settings.py",
+        "0.11.2": "conformance/test_arguments.py engine/test_combining.py",  # It has its own fault.
+    }
     install(session, jax)
-    paths = ["tests/helpers", "tests/install", "tests/baseline/test_recording.py"]
-    paths += ["tests/conformance"] * (jax != "0.4.38")
-    if jax == "0.11.2":  # Releases on both sides get the whole suite; this one has its own fault.
-        paths = ["tests/conformance/test_arguments.py", "tests/engine/test_combining.py"]
-    session.run("python", "-m", "pytest", "-q", "-n", "2", *paths, *session.posargs)
+    pytest(session, *(f"tests/{path}" for path in paths[jax].split()))
+
+
+@nox.session
+@on_jax(*RELEASES)
+def releases(session: nox.Session, jax: str) -> None:
+    """Run a short suite, plain and with extras, on every release from 0.8.0 on."""
+    install(session, jax)
+    pytest(session, *SHORT_SUITE)
+    pytest(session, *SHORT_SUITE, env=PLAIN)
+
+
+@nox.session(reuse_venv=False, python=python(12))
+def newest(session: nox.Session) -> None:
+    """Run the engine's tests, plain and with extras, on whichever JAX is the newest."""
+    session.install("--upgrade", "-e", ".[test]", "jax")
+    session.run("pmap-compat", "doctor", "--cpu-devices", "2")
+    pytest(session, *SHORT_SUITE, "tests/conformance", "tests/engine/test_extras.py")
+    pytest(session, *SHORT_SUITE, "tests/conformance", env=PLAIN)
 
 
 @nox.session
@@ -103,13 +169,33 @@ def differential(session: nox.Session, jax: str) -> None:
         arguments = "--cpu-devices", "8", f"{scratch}/baseline", EXAMPLE
         session.run(legacy, "-m", "pmap_compat", "record", *arguments, external=True)
         session.run("pmap-compat", "compare", *arguments)
-        compare = "python", "-m", "tests.differential.compare", "--legacy", legacy
-        for devices in ("8", "3"):
-            options = "--legacy-log", f"{scratch}/answers", "--devices", devices, "--count", "30"
-            session.run(*compare, *options, *session.posargs)
+    compare = "python", "-m", "tests.differential.compare", "--legacy", legacy
+    devices = "8" if jax == "0.12.1" else "3"  # The two sessions share the work.
+    for family, count in (("programs", "15"), ("stories", "30"), ("clusters", "8")):
+        options = "--family", family, "--count", count, "--devices", devices
+        session.run(*compare, *options, *session.posargs)
 
 
-@nox.session
+@nox.session(python=python(11))
+def journeys(session: nox.Session) -> None:
+    """Take three programs off pmap by MIGRATION.md, against baselines from the legacy engine."""
+    install(session, "0.10.2", *FLAX["0.10.2"])
+    legacy = legacy_python(session, *FLAX[LEGACY])
+    pytest(session, "tests/migrate/journeys.py", env={"LEGACY_PYTHON": legacy})
+
+
+@nox.session(python=python(12))
+def tpu(session: nox.Session) -> None:
+    """Compile programs for a TPU slice, with no TPU and no network."""
+    isolated = "unshare", "--net", "--map-root-user"
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
+        session.skip("libtpu may look for a metadata server, and `unshare --net` is refused")
+    install(session, "0.12.1", "libtpu==0.0.53.*")
+    command = "python", "-m", "pytest", "-qs", "tests/accelerators/tpu.py"
+    session.run(*isolated, *command, env={"JAX_PLATFORMS": "cpu"}, external=True)
+
+
+@nox.session(venv_backend="venv")
 def wheel(session: nox.Session) -> None:
     """Run the example outside the checkout, from a built wheel and from a git install."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -126,13 +212,30 @@ def wheel(session: nox.Session) -> None:
                 session.run("python", "-c", typed)
 
 
+@nox.session(python=python(12))
+def libraries(session: nox.Session) -> None:
+    """Run short programs on frozen libraries of 2024 and 2025 (`-- --only haiku`)."""
+    session.install("uv")
+    folder = str(session.cache_dir / "libraries")
+    session.run("python", "-m", "tests.libraries.compare", folder, *session.posargs)
+
+
 @nox.session
 @on_jax(*LIBRARIES, minor=12)
-def libraries(session: nox.Session, jax: str) -> None:
-    """Run short legacy programs on real Flax, Brax, NumPyro and Orbax releases."""
+def current_libraries(session: nox.Session, jax: str) -> None:
+    """Run short legacy programs on the Flax, Brax, NumPyro and Orbax that today's JAX supports."""
     install(session, jax, *LIBRARIES[jax].split())
     options = "--pmap-compat", "--pmap-aliases", "--pmap-cpu-devices=8"
-    session.run("python", "-m", "pytest", "-q", *options, "tests/libraries/programs.py")
+    session.run("python", "-m", "pytest", "-q", *options, "tests/libraries/current.py")
+
+
+@nox.session(python=python(12))
+def census(session: nox.Session) -> None:
+    """Repeat the census of what JAX has removed (`-- --update`). Needs Python 3.11 and 3.12."""
+    session.install("uv")
+    found = os.pathsep.join([session.bin, os.environ["PATH"], str(Path(python(11)).parent)])
+    folder = str(session.cache_dir / "census")
+    session.run("python", "-m", "tests.older.census", folder, *session.posargs, env={"PATH": found})
 
 
 @nox.session
@@ -148,8 +251,8 @@ def fuzz(session: nox.Session) -> None:
 @on_jax("0.10.2", "0.12.1")
 def benchmark(session: nox.Session, jax: str) -> None:
     """Measure speed, memory, growth and several processes; results go to build/benchmarks."""
-    install(session, jax, "matplotlib")
-    options = "--legacy", legacy_python(session), "--out", "build/benchmarks", *session.posargs
-    session.run("python", "-m", "benchmarks.speed", *options)
-    for module in ("memory", "growth", "processes"):
+    install(session, jax, "matplotlib", *FLAX[jax])
+    options = "--legacy", legacy_python(session, *FLAX[LEGACY]), "--out", "build/benchmarks"
+    session.run("python", "-m", "benchmarks.speed", *options, *session.posargs)
+    for module in ("processes", "memory", "growth", "as_pmap")[: 4 if jax == "0.12.1" else 1]:
         session.run("python", "-m", f"benchmarks.{module}")

@@ -10,8 +10,14 @@ import sys
 
 from benchmarks.worker import Worker
 
-ROUNDS = 5
+ROUNDS = 3
 WORK = ["fed_back", "first_increment", "replicate", "unreplicate"]
+SHARED_DEVICES = {
+    "every_row": "80 to 800 rows",
+    "branch_on_weights": "80 to 800 rows",
+    "gather_in_groups": "800 to 8,000 rows",
+    "jitted_layers": "10 to 100 layers",
+}
 
 
 def factor(workload: str, engine: str, small: Worker, large: Worker, **grown: int) -> float:
@@ -20,6 +26,15 @@ def factor(workload: str, engine: str, small: Worker, large: Worker, **grown: in
         return large.measure(workload, engine, **grown)["seconds"] / base
 
     return statistics.median(ratio() for _ in range(ROUNDS))
+
+
+def growth(worker: Worker, workload: str) -> str:
+    pairs = [[worker.measure(workload, "compat", scale=n) for n in (1, 10)] for _ in range(ROUNDS)]
+    time = statistics.median(large["seconds"] / small["seconds"] for small, large in pairs)
+    small, large = (answer["peak_bytes"] for answer in pairs[0])
+    return f"time {time:5.1f} x" + (
+        f", memory {large / small:.1f} x ({large:,} bytes)" if small else ""
+    )
 
 
 def main() -> None:
@@ -33,6 +48,8 @@ def main() -> None:
                     factor(workload, e, eight, large, **grown) for e in ("compat", "floor")
                 )
                 print(f"{label}: {workload:16} {ours:5.1f} x (floor {floor:.1f} x)", flush=True)
+        for workload, job in SHARED_DEVICES.items():
+            print(f"{job}: {workload:16} {growth(eight, workload)}", flush=True)
 
 
 if __name__ == "__main__":

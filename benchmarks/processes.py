@@ -17,8 +17,8 @@ import numpy as np
 import pmap_compat
 from tests.processes import cluster
 
-ROUNDS, CALLS = 21, 10
-SIZES = [(2, 2, 10), (2, 2, 100), (2, 2, 1000), (4, 1, 100)]  # processes, devices each, leaves
+ROUNDS, CALLS = 15, 10
+SIZES = [(2, 2, 10), (2, 2, 100), (4, 1, 100)]  # processes, devices each, leaves
 
 
 def step(tree: dict[str, Any]) -> dict[str, Any]:

@@ -28,28 +28,43 @@ class Case(NamedTuple):
     engines: str
     target: float | None = None
     ours: str = "compat"
-    rounds_factor: int = 1  # for a case that is noisy beside its target
+    rounds: int = 25  # fewer for a slow case, more for one that is noisy beside its target
+
+
+def _unedited(label: str, workload: str, target: float | None = None, rounds: int = 25) -> Case:
+    """The same code on the legacy engine, on stock JAX and under `install()`."""
+    return Case(label, workload, "legacy", "legacy stock install", target, "install", rounds)
 
 
 _ALL = "legacy stock compat floor"
 CASES = [
     Case("warm call, 1 device, 1 leaf", "one_leaf", "floor", _ALL, 1.25),
     Case("warm call, fed-back state", "fed_back", "floor", _ALL, 1.10),
-    Case("NumPy inputs", "numpy_inputs", "legacy", _ALL, 1.25, rounds_factor=4),
-    Case("replicate", "replicate", "legacy", "legacy stock compat", 0.40),
-    Case("unreplicate", "unreplicate", "legacy", _ALL, 0.33, rounds_factor=4),
-    Case("x[0] under install()", "unreplicate", "legacy", "legacy stock install", 1.0, "install"),
-    Case("first call", "first_call", "stock", _ALL, 1.10, rounds_factor=3),
-    Case("training loop, small model", "small_loop", "legacy", f"{_ALL} install jit", 1.0),
-    Case("training loop, large model", "large_loop", "legacy", f"{_ALL} install jit", 1.0),
-    Case("alternating signatures", "alternating", "floor", _ALL),
-    Case("static and keyword arguments", "static_and_keyword", "floor", _ALL),
-    Case("pmap(f)(x) built anew", "wrapped_anew", "legacy", "legacy stock compat"),
-    Case("inputs on one device", "one_device_inputs", "legacy", _ALL),
-    Case("inputs on reversed devices", "reversed_inputs", "legacy", "legacy compat"),
-    Case("nested", "nested", "floor", "legacy compat floor", 1.15),
-    Case("nested, against a split result", "nested_against_split", "floor", "compat floor"),
-    Case("oversubscribed", "oversubscribed", "floor", "compat floor", 1.15),
+    Case("alternating signatures", "alternating", "floor", _ALL, rounds=11),
+    Case("static and keyword arguments", "static_and_keyword", "floor", _ALL, rounds=11),
+    Case("a Python scalar argument", "scalar_argument", "legacy", "legacy stock compat", rounds=11),
+    Case("NumPy inputs", "numpy_inputs", "legacy", "legacy stock compat", 1.25),
+    Case("inputs on one device", "one_device_inputs", "legacy", "legacy stock compat", rounds=11),
+    Case("inputs on reversed devices", "reversed_inputs", "legacy", "legacy compat", 1.2),
+    Case("pmap(f)(x) built anew", "wrapped_anew", "legacy", "legacy stock compat", rounds=11),
+    Case("pmean of the tree", "mean_of_tree", "legacy", "legacy stock compat", 0.5, rounds=15),
+    Case("replicate", "replicate", "legacy", "legacy stock compat", 0.40, rounds=11),
+    Case("unreplicate", "unreplicate", "legacy", "legacy compat", 0.33, rounds=51),
+    _unedited("x[0]", "unreplicate", 1.0, rounds=11),
+    _unedited("x[-1]", "last_row", 0.5, rounds=15),
+    _unedited("x[:, 0]", "first_column", rounds=11),
+    _unedited("a jit call on outputs", "jit_on_outputs", 1.0),
+    _unedited("jnp.mean of each output", "mean_of_outputs", 1.0),
+    _unedited("device_get of outputs", "device_get", rounds=11),
+    Case("first call", "first_call", "legacy", "legacy stock compat", 1.0, rounds=9),
+    Case("training loop, small model", "small_loop", "legacy", f"{_ALL} jit", 0.45, rounds=9),
+    Case("training loop, large model", "large_loop", "legacy", f"{_ALL} jit", 1.0, rounds=7),
+    _unedited("training loop, Flax and Optax", "flax_loop", rounds=11),
+    Case("nested", "nested", "floor", "legacy compat floor", 1.15, rounds=15),
+    Case(
+        "nested, against a split result", "nested_against_split", "floor", "compat floor", rounds=11
+    ),
+    Case("oversubscribed", "oversubscribed", "floor", "compat floor", 1.15, rounds=15),
 ]
 
 
@@ -120,7 +135,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--legacy", help="an interpreter with JAX 0.7.2")
     parser.add_argument("--platform", default="cpu", help="as in JAX_PLATFORMS")
-    parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--rounds", type=int, help="in place of each case's own number")
     parser.add_argument("--only", default="", help="comma-separated parts of workload names")
     parser.add_argument("--out", type=Path, help="a folder for the JSON and the chart")
     args = parser.parse_args()
@@ -135,7 +150,7 @@ def main() -> None:
             workers["legacy"] = start(args.legacy)
         for case in CASES if args.legacy else without_legacy(CASES):
             if any(part in case.workload for part in args.only.split(",")):
-                results.append(measure(case, workers, args.rounds * case.rounds_factor))
+                results.append(measure(case, workers, args.rounds or case.rounds))
                 print(summary(results[-1]), flush=True)
     if args.out:
         version = results[0]["engines"][results[0]["ours"]]["jax"]

@@ -101,6 +101,45 @@ def unreplicate(engine: Any, leaves: int = LEAVES, rows: int = DEVICES) -> Task:
     return Task(engine.unreplicate, prepare=lambda: step(state))  # An array caches its shards.
 
 
+def _on_outputs(engine: Any, use: Callable[[Any], Any]) -> Task:
+    step = engine.pmap(increment, DEVICES)
+    state = step(host_tree(DEVICES))
+    return Task(use, prepare=lambda: step(state))  # An array caches its shards and its host copy.
+
+
+def jit_on_outputs(engine: Any) -> Task:
+    return _on_outputs(engine, jax.jit(increment))
+
+
+def mean_of_outputs(engine: Any) -> Task:
+    return _on_outputs(engine, functools.partial(jax.tree.map, jnp.mean))
+
+
+def last_row(engine: Any) -> Task:
+    return _on_outputs(engine, functools.partial(jax.tree.map, lambda x: x[-1]))
+
+
+def first_column(engine: Any) -> Task:
+    return _on_outputs(engine, functools.partial(jax.tree.map, lambda x: x[:, 0]))
+
+
+def device_get(engine: Any) -> Task:
+    return _on_outputs(engine, jax.device_get)
+
+
+def scalar_argument(engine: Any) -> Task:
+    def scaled(tree: Any, rate: Any) -> Any:
+        return jax.tree.map(lambda x: x * rate, tree)
+
+    step = engine.pmap(scaled, DEVICES, in_axes=(0, None))
+    return _repeated(lambda tree: step(tree, 1.0), step(host_tree(DEVICES), 1.0), 30)
+
+
+def mean_of_tree(engine: Any) -> Task:
+    step = engine.pmap(lambda tree: lax.pmean(tree, "i"), DEVICES)
+    return _repeated(step, step(host_tree(DEVICES)), 5)
+
+
 def _model(layers: int, width: int, batch: int) -> tuple[Any, Any]:
     rng = np.random.default_rng(0)
 
@@ -181,6 +220,34 @@ def large_loop(engine: Any) -> Task:
     return _loop(engine, 4, 512, 128, steps=10)
 
 
+def flax_loop(engine: Any) -> Task:
+    import optax
+    from flax import linen
+    from flax.training.train_state import TrainState
+
+    layers, (x, y) = _model(8, 64, 16)
+    model = linen.Sequential([f for _ in layers for f in (linen.Dense(64), linen.tanh)])
+    params = {f"layers_{2 * i}": {"kernel": p["w"], "bias": p["b"]} for i, p in enumerate(layers)}
+    start = TrainState.create(apply_fn=model.apply, params=params, tx=optax.adam(1e-4))
+
+    def train(state: Any, x: Any, y: Any) -> Any:
+        def loss(params: Any) -> Any:
+            return optax.l2_loss(state.apply_fn({"params": params}, x), y).mean()
+
+        value, grads = _pmean(jax.value_and_grad(loss)(state.params))
+        return state.apply_gradients(grads=grads), value
+
+    step = engine.pmap(train, DEVICES, donate_argnums=(0,))
+
+    def run(state: Any) -> Any:
+        for _ in range(20):
+            state, loss = step(state, x, y)
+            logged = float(loss[0])
+        return logged
+
+    return Task(run, prepare=lambda: engine.replicate(start, DEVICES), operations=20)
+
+
 def _peak_bytes(function: Any, *args: Any) -> int:
     use = function.lower(*args).compile().memory_analysis()
     return use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
@@ -229,3 +296,48 @@ def oversubscribed(engine: Any) -> Task:
         step = engine.pmap(_layer, DEVICES, oversubscribe=True)
     start = step(np.ones((256, 32, 32), np.float32))
     return _repeated(step, start, 60)._replace(peak_bytes=_peak_bytes(step, start))
+
+
+def every_row(engine: Any, scale: int) -> Task:
+    """Iterating over an oversubscribed output of a new shape, as a user of `install()` does."""
+    step, widths = engine.pmap(increment, DEVICES, oversubscribe=True), itertools.count(1)
+
+    def rows(output: Any) -> Any:
+        with pmap_compat.install():
+            return list(output)
+
+    return Task(rows, prepare=lambda: step(np.ones((80 * scale, next(widths)), np.float32)))
+
+
+def branch_on_weights(engine: Any, scale: int) -> Task:
+    def body(w: Any, x: Any) -> Any:
+        return lax.cond(x[0] > 0, lambda: w @ x, lambda: x @ w)
+
+    step = engine.pmap(body, DEVICES, in_axes=(None, 0), oversubscribe=True)
+    w, x = jnp.ones((512, 512)), np.linspace(-1, 1, 80 * scale * 512, dtype="f").reshape(-1, 512)
+    return Task(lambda _: step(w, x), peak_bytes=_peak_bytes(step, w, x))
+
+
+def gather_in_groups(engine: Any, scale: int) -> Task:
+    x = np.ones(800 * scale, np.float32)
+    groups = np.arange(len(x)).reshape(2, -1).tolist()
+
+    def body(x: Any) -> Any:
+        return lax.all_gather(x, "i", axis_index_groups=groups)[-1]
+
+    step = engine.pmap(body, DEVICES, oversubscribe=True)
+    return Task(lambda _: step(x), peak_bytes=_peak_bytes(step, x))
+
+
+def jitted_layers(engine: Any, scale: int) -> Task:
+    """The first call of a model whose layer is a `jit` that holds a collective."""
+    x, rates = np.ones((DEVICES, 16, 16), np.float32), itertools.count(1)
+
+    def wrap() -> Any:
+        rate = next(rates)
+        layer = jax.jit(lambda x: _layer(x) - rate * _pmean(x))
+        return engine.pmap(
+            lambda x: functools.reduce(lambda h, _: layer(h), range(10 * scale), x), DEVICES
+        )
+
+    return Task(lambda fresh: fresh(x), prepare=wrap)

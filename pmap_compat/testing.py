@@ -18,10 +18,23 @@ __all__ = ["assert_replicated", "assert_runs_agree", "assert_trees_agree"]
 
 
 def assert_replicated(tree: Any, *, axis: int = 0, rtol: float = 0.0, atol: float = 0.0) -> None:
-    """Assert that every leaf of `tree` has the same value in each row along `axis`.
+    """Assert that every leaf has the same value in each row. NaN equals NaN.
 
-    By default the rows must be equal; NaN equals NaN. With several processes, each checks the
-    rows that it holds.
+    With several processes, each checks the rows that it holds.
+
+    Args:
+      tree: A pytree of arrays, such as the state of a training step.
+      axis: The mapped axis.
+      rtol: The relative difference to allow.
+      atol: The absolute difference to allow.
+
+    Raises:
+      AssertionError: If rows differ, a leaf lacks the axis, or the tree has no leaves.
+      TypeError: If a leaf is not an array.
+
+    Example:
+      >>> import pmap_compat
+      >>> pmap_compat.testing.assert_replicated(pmap_compat.replicate({"w": 1.5}))
     """
     __tracebackhide__ = True
     tolerance = _tolerance(rtol, atol)
@@ -51,6 +64,21 @@ def assert_trees_agree(
 
     The rule and the default tolerances are those of `pmap-compat compare`, applied to every
     element.
+
+    Args:
+      expected: The pytree to trust.
+      actual: The pytree to check.
+      rtol: The relative difference to allow.
+      atol: The absolute difference to allow; by default, one that suits the size of the values.
+
+    Raises:
+      AssertionError: If they differ, naming each leaf that does, or if they hold no arrays.
+      TypeError: If a leaf is an object whose contents cannot be compared.
+
+    Example:
+      >>> import numpy as np, pmap_compat
+      >>> x = np.float32([1, 2])
+      >>> pmap_compat.testing.assert_trees_agree(-x, pmap_compat.pmap(lambda v: -v)(x))
     """
     __tracebackhide__ = True
     _check(_snapshot(expected), _snapshot(actual), _tolerance(rtol, atol), "the trees differ")
@@ -63,9 +91,25 @@ def assert_runs_agree(
     rtol: float = Tolerance.rtol,
     atol: float | None = None,
 ) -> None:
-    """Call two functions of no arguments, and assert that what they return agrees.
+    """Call two functions, and assert that what they return agrees, as `assert_trees_agree` does.
 
     The first result is read before the second function runs, which may donate or change it.
+
+    Args:
+      expected: A function of no arguments, whose result to trust.
+      actual: A function of no arguments, whose result to check.
+      rtol: The relative difference to allow.
+      atol: The absolute difference to allow; by default, one that suits the size of the values.
+
+    Raises:
+      AssertionError: If the results differ, or hold no arrays.
+      TypeError: If `expected` or `actual` is not callable.
+
+    Example:
+      >>> import jax, numpy as np, pmap_compat
+      >>> x = np.float32([1, 2])
+      >>> old, new = pmap_compat.pmap(abs), jax.jit(abs)
+      >>> pmap_compat.testing.assert_runs_agree(lambda: old(x), lambda: new(x))
     """
     __tracebackhide__ = True
     tolerance = _tolerance(rtol, atol)

@@ -18,6 +18,7 @@ _Move = Callable[[Value], jax.Array]
 
 # XLA compiles many small programs faster than one with thousands of results.
 _LEAVES_PER_PROGRAM = 128
+_SMALL_BYTES = 256 * 1024
 
 
 class Block(NamedTuple):
@@ -116,7 +117,8 @@ def _direct_move(source: Sharding, target: Sharding, aval: Aval) -> _Move | None
         return None
     aval = plain_aval(aval.shape, aval.dtype, aval.weak_type)
     devices, indices = _parts(target, aval.shape)
-    if source.num_devices == 1 and all(d.platform == "cpu" for d in source.device_set):
+    is_on_cpu = all(device.platform == "cpu" for device in source.device_set)
+    if source.num_devices == 1 and is_on_cpu:
         dtype = aval.dtype
         if not BATCHED_TRANSFERS.on:
             return None
@@ -137,9 +139,17 @@ def _direct_move(source: Sharding, target: Sharding, aval: Aval) -> _Move | None
     if None in positions:
         return None
 
+    # Small CPU shards are copied sooner than the runtime can schedule their transfers.
+    is_small = aval.size * aval.dtype.itemsize <= _SMALL_BYTES and aval.dtype.kind in "fiubc"
+    copies = is_small and is_on_cpu and BATCHED_TRANSFERS.on and len(set(positions)) == len(devices)
+    copies &= aval.dtype == jax.dtypes.canonicalize_dtype(aval.dtype)
+
     def send_shards(x: jax.Array) -> jax.Array:
-        shards = buffers.all_shards(x)
-        return buffers.assemble(aval, target, [shards[p] for p in positions], devices)  # type: ignore[index]
+        held = buffers.all_shards(x)
+        shards = [held[position] for position in positions]  # type: ignore[index]
+        if copies and not guards.any_is_set():
+            return buffers.assemble(aval, target, list(map(np.asarray, shards)), devices, copy=True)
+        return buffers.assemble(aval, target, shards, devices)
 
     return send_shards
 

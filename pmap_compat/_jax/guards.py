@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -19,8 +20,11 @@ _GUARDS = tuple(
 )
 
 
+_levels = operator.attrgetter(*(option for option, _ in _GUARDS))
+
+
 def any_is_set() -> bool:
-    return any(getattr(jax.config, option) not in (None, "allow") for option, _ in _GUARDS)
+    return not {None, "allow"}.issuperset(_levels(jax.config))
 
 
 def explicitly(helper: Callable[_Params, _Result]) -> Callable[_Params, _Result]:

@@ -17,7 +17,7 @@ import numpy as np
 from pmap_compat._errors import UnsupportedJaxError
 from pmap_compat._jax import find
 from pmap_compat._jax.extras import Need
-from pmap_compat._jax.table import INDEXING, JIT_DEVICES, MIXING
+from pmap_compat._jax.table import HOST_GATHER, INDEXING, JIT_DEVICES, MIXING
 
 
 class Hook(NamedTuple):
@@ -120,6 +120,16 @@ def device_order(sharding: Any) -> tuple[Any, ...]:
 def compiled_argument_check() -> Hook:
     """The function by which an ahead-of-time executable refuses misplaced arguments."""
     return _function(MIXING, "check_arguments")
+
+
+def array_mover() -> Hook:
+    """How jit moves numeric arrays to where an executable wants them."""
+    private = _private(HOST_GATHER)
+    _expect(private.Array in private.movers, "the table of argument handlers")
+    hook = Hook(private.movers, private.Array)
+    parameters = list(inspect.signature(hook.value).parameters)
+    _expect(parameters[:4] == ["xs", "shardings", "layouts", "copy_semantics"], "the array handler")
+    return hook
 
 
 def copy_rule() -> Hook:

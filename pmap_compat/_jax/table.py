@@ -70,6 +70,13 @@ FREED_EXECUTABLES = Extra(
     since=(0, 11),
     evict="interpreters.pxla:_dce_jaxpr.evict_weakref",
 )
+HOST_GATHER = Extra(
+    "host-gather",
+    "under `install()`, brings an output, or just its row `x[-1]`, to one device in one step",
+    without="JAX first looks at every shard",
+    Array="array:ArrayImpl",
+    movers="interpreters.pxla:shard_arg_handlers",
+)
 
 # Without one of these, install() warns and restores the rest.
 INDEXING = Need(

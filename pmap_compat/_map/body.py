@@ -11,11 +11,10 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-from jax.interpreters.partial_eval import DynamicJaxprTracer
 
 from pmap_compat._arrays.leaves import abstractify, is_traced
 from pmap_compat._arrays.transfer import plain_aval
-from pmap_compat._jax import tracing
+from pmap_compat._jax import substituting, tracing
 from pmap_compat._jax.types import Aval, AxisName, Device, Jaxpr, Value
 
 _Kept = TypeVar("_Kept")
@@ -142,15 +141,17 @@ class Body:
             consts = [next(given) if is_traced(const) else const for const in jaxpr.consts]
             return jax.core.eval_jaxpr(jaxpr.jaxpr, consts, *row[number:])
 
+        def from_python(*row: Value) -> list[Value]:
+            return substituting.call(lambda: self(*row[number:]), self.captured, row[:number])
+
         avals = [*map(abstractify, self.captured), *jaxpr.in_avals]
         lifted = dataclasses.replace(
             self,
             jaxpr=trace_row(evaluate, self.axis, *map(struct, avals)),
             in_axes=(None,) * number + self.in_axes,
         )
-        # The Python reads its closure and not these arguments, so no rule may replace them.
-        if self._python() and all(type(x) is DynamicJaxprTracer for x in self.captured):
-            lifted._set_python(lambda *row: self(*row[number:]))
+        if self._python():
+            lifted._set_python(from_python)
         return lifted
 
     @contextlib.contextmanager

@@ -116,8 +116,9 @@ class Traces:
             return row.trace()
         arguments = row.arguments
         traced = transformations and tuple(map(tracing.how_traced, arguments.leaves))
+        donates = bool(row.options.donated) and not jax.config.jax_debug_nans
         with tracing.without_mesh():
-            key = arguments.signature(), tracing.settings(), transformations, traced
+            key = arguments.signature(), tracing.settings(), transformations, traced, donates
         with self._lock:
             found = self._known.get(key)
             if found is None:

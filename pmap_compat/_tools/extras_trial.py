@@ -15,13 +15,17 @@ import pmap_compat as pc
 from pmap_compat._arrays.leaves import is_key
 from pmap_compat._jax import extras, table
 from pmap_compat._jax.types import PyTree
-from pmap_compat._map import rules  # noqa: F401  # With it comes every extra's self-test.
+from pmap_compat._patch import mixing, names  # noqa: F401  # With them comes every extra's self-test.
 
 
 def observe(chosen: Collection[extras.Extra]) -> list[tuple[object, ...]]:
     """Everything about the results of a short training loop, with just these extras."""
     with extras.only(chosen):
-        return [_facts(x) for x in jax.tree.leaves(_train())]
+        seen, state = train()
+        with pc.install():
+            w = state["weights"]["w"]
+            read = [w[-1], w[np.int32(0)], w.mean(), w[:, 0], state["step"][-1], state["key"][-1]]
+        return [_facts(x) for x in jax.tree.leaves((seen, state, read))]
 
 
 def compare(extra: extras.Extra, plain: list[tuple[object, ...]]) -> bool:
@@ -44,7 +48,9 @@ def evidence(extra: extras.Extra) -> str:
     return "same answers as the plain path"
 
 
-def _train() -> PyTree:
+def train() -> tuple[list[PyTree], PyTree]:
+    """What was read along the way, and the last state."""
+
     def step(state: PyTree, batch: PyTree) -> PyTree:
         update = lax.pmean({"w": batch.sum(0), "b": batch.max()}, "i")
         weights = jax.tree.map(jnp.add, state["weights"], update)

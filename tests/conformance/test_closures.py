@@ -167,6 +167,15 @@ def test_a_custom_rule_may_close_over_a_row_and_over_an_outer_value(kind, outer,
     assert_close([outer(jax.grad(loss))(X, factor) for factor in (2.0, 3.0)], [2 * X, 3 * X])
 
 
+@pytest.mark.parametrize("kind", ["custom_jvp", "custom_vjp"])
+@pytest.mark.parametrize("outer", [identity, jax.jit])
+def test_a_rule_may_close_over_a_row_while_the_body_closes_over_the_parameters(kind, outer):
+    def loss(w):
+        return pmap(lambda x: scaled_by_rule(kind, x)(jax.jit(lambda: w * x)()) + w)(X).sum()
+
+    assert_close(outer(jax.grad(loss))(2.0), (X * X).sum() + 4)
+
+
 def test_a_backward_rule_may_close_over_an_argument_of_jit():
     def loss(x, limit):
         clipped = jax.custom_vjp(identity)

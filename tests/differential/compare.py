@@ -1,13 +1,16 @@
-"""Run random programs on the legacy engine and on the shim, and compare what they observe.
+"""Run random programs three ways, and compare: the legacy engine, the plain path, and with extras.
 
-    python -m tests.differential.compare --legacy PYTHON [--first N] [--count N] [--devices N]
+    python -m tests.differential.compare --legacy PYTHON [--family NAME] [--first N] [--count N]
 
-With fewer than 8 devices the shim runs oversubscribed, and must still give the 8-device answers.
+With `--devices` below 8 the shim runs oversubscribed, and must still give the 8-device answers.
 `--platform cuda --devices 1` runs it on a GPU; the legacy engine stays on the CPU.
 """
 
 import argparse
 import faulthandler
+import functools
+import gc
+import importlib
 import json
 import os
 import subprocess
@@ -18,54 +21,86 @@ from pathlib import Path
 
 import numpy as np
 
-SECONDS_PER_PROGRAM = 60
-PROGRAMS_PER_WORKER = (
-    250  # Compiled code is mapped into memory, and a process has only so many maps.
-)
+from tests.processes import cluster
+
+FAMILIES = ("programs", "stories", "clusters")
+SECONDS_PER_PROGRAM = 40
+PROGRAMS_PER_WORKER = 400  # Compiled code is mapped into memory, and maps are limited in number.
+# What the plain path says where public JAX would hang.
+REFUSAL = "UnsupportedJaxError: pmap: the processes compiled different programs"
 
 
-def work(seeds, log, oversubscribe):
+def work(family, seeds, log, way, oversubscribe):
     import pmap_compat
 
+    if family == "clusters":
+        cluster.join(heartbeat_timeout_seconds=10)
     pmap_compat.install(oversubscribe=oversubscribe)
-    from tests.differential import programs
+    import jax
 
+    run = importlib.import_module(f"{__package__}.{family}").run
+    if family == "clusters":
+        run = functools.partial(run, with_quirks=way != "legacy")
     warnings.simplefilter("ignore")
-    with open(log, "a", buffering=1) as out:
+    gc.freeze()  # Collections would otherwise walk all of JAX, again and again.
+    with open(f"{log}.{jax.process_index()}", "a", buffering=1) as out:
         for seed in seeds:
             faulthandler.dump_traceback_later(SECONDS_PER_PROGRAM, exit=True)
             print(json.dumps([seed, "crashed or hung"]), file=out)
             try:
                 seen = [
-                    [str(x.dtype), x.shape, x.astype(float).ravel().tolist()]
-                    for x in programs.run(seed)
+                    [str(x.dtype), x.shape, x.astype(float).ravel().tolist()] for x in run(seed)
                 ]
             except Exception as error:
                 seen = f"{type(error).__name__}: {error}"[:300]
             print(json.dumps([seed, seen]), file=out)
 
 
-def observe(python, seeds, devices, log, platform="cpu"):
-    """Each program's arrays, or a string if it failed. A worker that dies is replaced."""
-    env = os.environ | {
-        "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}",
+def read(log):
+    """Each program's arrays from all processes, or a string if it failed on one."""
+    seen = {}
+    for path in sorted(log.parent.glob(f"{log.name}.*")):
+        for seed, own in dict(map(json.loads, path.read_text().splitlines())).items():
+            earlier = seen.get(seed, [])
+            seen[seed] = (
+                next((x for x in (earlier, own) if isinstance(x, str)), None) or earlier + own
+            )
+    return seen
+
+
+def observe(python, family, seeds, log, way, devices=8, platform="cpu"):
+    """A worker that dies is replaced."""
+    each = f"--xla_force_host_platform_device_count={2 if family == 'clusters' else devices}"
+    env = {
+        "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {each}",
         "JAX_PLATFORMS": platform,
         "JAX_DEFAULT_MATMUL_PRECISION": "highest",  # Accelerators default to fewer bits.
         "JAX_DISABLE_MOST_OPTIMIZATIONS": str(platform == "cpu"),  # Compiling takes the time.
+        "PMAP_COMPAT_PLAIN": str(int(way == "plain")),
+        # The plain path and the extras mostly compile the same programs.
+        "JAX_COMPILATION_CACHE_DIR": ""
+        if way == "legacy" or family == "clusters"
+        else str(log.parent / "compiled"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    log.touch()
     before = None
     while True:
-        seen = dict(map(json.loads, log.read_text().splitlines()))
+        seen = read(log)
         todo = [seed for seed in seeds if seed not in seen][:PROGRAMS_PER_WORKER]
         if not todo:
             return seen
         if todo == before:
             sys.exit(f"{python} could not start a worker")
-        print(f"{python}: {len(seen)} programs done", file=sys.stderr)
-        job = json.dumps([todo, str(log), devices < 8])
-        command = [python, "-m", __spec__.name, "--work", job]
-        subprocess.run(command, env=env, timeout=SECONDS_PER_PROGRAM * (len(todo) + 1), check=False)
+        print(f"{family}, {way}: {len(seen)} done", file=sys.stderr)
+        job, limit = (
+            json.dumps([family, todo, str(log), way, devices < 8]),
+            SECONDS_PER_PROGRAM * (len(todo) + 1),
+        )
+        if family == "clusters":
+            cluster.launch(__spec__.name, "--work", job, seconds=limit, python=python, env=env)
+        else:
+            command = [python, "-m", __spec__.name, "--work", job]
+            subprocess.run(command, env=os.environ | env, timeout=limit, check=False)
         before = todo
 
 
@@ -84,23 +119,33 @@ def difference(legacy, shim):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--legacy", required=True, help="an interpreter with JAX 0.7.2")
+    parser.add_argument("--family", choices=FAMILIES, default="programs")
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--devices", type=int, default=8)
     parser.add_argument("--platform", default="cpu", help="the shim's, as in JAX_PLATFORMS")
     parser.add_argument("--legacy-log", type=Path, help="keep the legacy answers here, for reuse")
     args = parser.parse_args()
-    seeds = range(args.first, args.first + args.count)
+    seeds, failed, refused = range(args.first, args.first + args.count), set(), 0
     with tempfile.TemporaryDirectory() as scratch:
-        legacy = observe(args.legacy, seeds, 8, args.legacy_log or Path(scratch, "legacy"))
+        log = Path(f"{args.legacy_log or Path(scratch, 'legacy')}-{args.family}")
+        legacy = observe(args.legacy, args.family, seeds, log, "legacy")
         runnable = [seed for seed in seeds if not isinstance(legacy[seed], str)]
-        shim = observe(sys.executable, runnable, args.devices, Path(scratch, "shim"), args.platform)
-    found = {seed: why for seed in runnable if (why := difference(legacy[seed], shim[seed]))}
-    for seed, why in found.items():
-        print(f"seed {seed}: {why}")
+        for way in ("plain", "extras"):
+            where = Path(scratch, way), way, args.devices, args.platform
+            shim = observe(sys.executable, args.family, runnable, *where)
+            for seed in runnable:
+                why = difference(legacy[seed], shim[seed])
+                if why and way == "plain" and why.startswith(REFUSAL):
+                    refused += 1
+                elif why:
+                    print(f"seed {seed}, {way}: {why}", flush=True)
+                    failed.add(seed)
+    if refused:
+        print(f"The plain path refused {refused}, since their processes differ.")
     skipped = len(seeds) - len(runnable)
-    print(f"{len(runnable) - len(found)} passed, {len(found)} failed, {skipped} skipped")
-    sys.exit(bool(found) or not runnable)
+    print(f"{len(runnable) - len(failed)} passed, {len(failed)} failed, {skipped} skipped")
+    sys.exit(bool(failed) or not runnable)
 
 
 if __name__ == "__main__":

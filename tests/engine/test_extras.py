@@ -93,7 +93,7 @@ def test_private_names_are_looked_up_through_the_table_alone():
 
 
 def use_the_plain_path():
-    extras_trial.observe(extras.ALL)
+    extras_trial.train()
     with pytest.raises(pmap_compat.UnsupportedJaxError, match="checkify inside the map"):
         checkify.checkify(pmap_compat.pmap(jax.numpy.log), checkify.nan_checks)(np.ones(2))
 

@@ -18,21 +18,22 @@ class Finished(NamedTuple):
     output: str
 
 
-def launch(module, *arguments, processes=2, devices=2, seconds=180):
+def launch(module, *arguments, processes=2, devices=2, seconds=180, python=sys.executable, env=()):
     """Run `python -m module arguments...` once per process. Each must call `join` first."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    env = os.environ | {
+    defaults = {
         "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}",
         "JAX_PLATFORMS": "cpu",
     }
+    env = os.environ | defaults | dict(env)
     with contextlib.ExitStack() as stack:
         workers = []
         for rank in range(processes):
             log = stack.enter_context(tempfile.TemporaryFile("w+"))
             worker = subprocess.Popen(
-                [sys.executable, "-u", "-m", module, *arguments],
+                [python, "-u", "-m", module, *arguments],
                 env=env | {"CLUSTER": f"{rank} {processes} {port} {seconds}"},
                 cwd=Path(__file__).parents[2],
                 stdout=log,

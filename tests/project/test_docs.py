@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import ROOT, needs_our_engine, run_python
 
-PAGES = [ROOT / "README.md", ROOT / "MIGRATION.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def blocks(page):
@@ -26,3 +26,28 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def anchors(page):
+    headings = re.findall(
+        r"^#+ (.*)$", re.sub(r"```.*?```", "", page.read_text(), flags=re.S), re.M
+    )
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_to_sections_lead_to_one(page):
+    links = re.findall(r"\]\(([\w./-]*)#([^)]+)\)", page.read_text())
+    assert [
+        (to, at) for to, at in links if at not in anchors(page.parent / (to or page.name))
+    ] == []
+
+
+@needs_our_engine
+def test_the_architecture_page_lists_each_extra():
+    from pmap_compat._jax import extras, table  # noqa: F401  # which declares them
+
+    listed = re.findall(
+        r"^\| `([a-z-]+)` \| .* \| .* \|$", (ROOT / "docs/architecture.md").read_text(), re.M
+    )
+    assert sorted(listed) == sorted(extra.name for extra in extras.ALL)

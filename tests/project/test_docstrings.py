@@ -15,8 +15,8 @@ PUBLIC = {
     for module in (pmap_compat, sharding, testing)
     for name in module.__all__
     if not name.isupper() and callable(value := getattr(module, name))
-    if not (inspect.isclass(value) and issubclass(value, Exception))
-}
+    if not inspect.isclass(value)
+} | {"PmapFunction": pmap_compat.PmapFunction}
 
 
 @pytest.mark.parametrize("name", PUBLIC)

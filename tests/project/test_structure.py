@@ -14,7 +14,7 @@ LAYERS = [
     *("__init__", "__main__", "testing", "_tools.cli", "_tools.pytest_plugin", "_tools.launch"),
     *("_tools.migrate", "_tools.explain", "_tools.baseline", "_tools.lint", "_tools"),
     *("_patch", "_roles", "_map", "sharding", "_arrays", "_jax"),
-    *("_older", "_renames", "_import_hook", "_observers", "_events", "_errors"),
+    *("_older", "_import_hook", "_observers", "_events", "_errors"),
 ]
 
 
@@ -50,7 +50,7 @@ def test_imports_point_down():
 def test_private_jax_is_imported_nowhere_and_looked_up_in_one_package():
     names = [name for tree in SOURCES.values() for name in imports(tree)]
     assert [name for name in names if re.match(r"jax\._src|jaxlib", name)] == []
-    lookups = {"pmap_compat._jax.find", "pmap_compat._jax.require"}
+    lookups = {"pmap_compat._jax.find"}
     assert {layer(path) for path, tree in SOURCES.items() if lookups & set(imports(tree))} == {
         "_jax"
     }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 
 import jax
@@ -14,7 +13,7 @@ from pmap_compat._arrays.layout import row_spec
 from pmap_compat._jax.types import Mesh, Value
 from pmap_compat._map import survey
 from pmap_compat._map.body import Axes, Body
-from pmap_compat._map.lowering import combining, interpreter
+from pmap_compat._map.lowering import combining, interpreter, ordering
 from pmap_compat._map.lowering.scope import Scope
 from pmap_compat._map.spread import Spread
 
@@ -24,8 +23,8 @@ def sharded(body: Body, mesh: Mesh, slots: Spread, out_axes: Axes) -> Callable[.
     jaxpr = survey.final_jaxpr(body)
 
     def one_row(*row: Value) -> list[Value]:
-        labels = itertools.count() if body.axis.size != body.axis.local_size else None
-        scope = Scope(mesh, combining.applies(body.axis), labels, ((body.axis.name, slots),))
+        chain = ordering.Chain(mesh) if ordering.applies(body.axis) else None
+        scope = Scope(mesh, combining.applies(body.axis), chain, ((body.axis.name, slots),))
         try:
             return interpreter.evaluate(jaxpr, row, scope)
         finally:

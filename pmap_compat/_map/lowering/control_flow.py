@@ -28,9 +28,11 @@ Rule = Callable[[Equation, Values, Scope, Evaluate], Values]
 
 
 def rule_for(equation: Equation) -> Rule | None:
-    name = equation.primitive.name
-    is_call = name in primitives.CALLS or "call_jaxpr" in equation.params
-    return _RULES.get(name, _inline if is_call else None)
+    return _RULES.get(equation.primitive.name, _inline if is_call(equation) else None)
+
+
+def is_call(equation: Equation) -> bool:
+    return equation.primitive.name in primitives.CALLS or "call_jaxpr" in equation.params
 
 
 def _inline(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluate) -> Values:
@@ -40,6 +42,8 @@ def _inline(equation: Equation, operands: Values, scope: Scope, evaluate: Evalua
 
 def _jit(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluate) -> Values:
     """A function that is used many times is rewritten once, and stays one function."""
+    if scope.chain is not None:
+        return _inline(equation, operands, scope, evaluate)
     jaxpr, axes, shared = equation.params["jaxpr"], scope.axes, scope.shared
     if (jaxpr, axes) not in shared:
         unmasked = dataclasses.replace(scope, active=None)

@@ -5,6 +5,7 @@ This runs last, after differentiation and batching, so custom rules no longer ma
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -37,7 +38,7 @@ def evaluate(jaxpr: Jaxpr, args: Sequence[Value], scope: Scope) -> list[Value]:
 
     mesh = jax.sharding.get_abstract_mesh()
     for run in combining.runs(inner.eqns, scope):
-        equation, apply = run[0], _apply if len(run) == 1 else combining.reduce_together
+        equation, apply = run[0], _apply_in_order if len(run) == 1 else combining.reduce_together
         operands = [read(atom) for member in run for atom in member.invars]
         results = [variable for member in run for variable in member.outvars]
         # The equation's context has its settings, but also the empty mesh it was traced under.
@@ -64,6 +65,20 @@ def _constant(const: Value, scope: Scope) -> Value:
     return tracing.with_weak_type(data, True) if jax.typeof(const).weak_type else data
 
 
+def _region(jaxpr: Jaxpr, args: Sequence[Value], scope: Scope) -> list[Value]:
+    with scope.chain.region() if scope.chain else contextlib.nullcontext():
+        return evaluate(jaxpr, args, scope)
+
+
+def _apply_in_order(equation: Equation, operands: list[Value], scope: Scope) -> Sequence[Value]:
+    if scope.chain is None or control_flow.is_call(equation):  # A call's equations join the chain.
+        return _apply(equation, operands, scope)
+    found = survey.of_equation(equation)
+    if not (found.communicates or found.maps):
+        return _apply(equation, operands, scope)
+    return scope.chain.link(lambda held: _apply(equation, held, scope), operands)
+
+
 def _apply(equation: Equation, operands: list[Value], scope: Scope) -> Sequence[Value]:
     found = survey.of_equation(equation)
     primitive, params, name = equation.primitive, equation.params, equation.primitive.name
@@ -73,12 +88,13 @@ def _apply(equation: Equation, operands: list[Value], scope: Scope) -> Sequence[
     if (body := survey.inner_map(equation)) is not None:
         return _inner_map(body, operands, scope)
     if primitives.axis_names(equation):
-        with scope.labelled(found):
-            return collectives.apply(equation, operands, scope)
+        return collectives.apply(equation, operands, scope)
     if name in primitives.PLACEMENTS and not _changes_memory(params):
         return operands  # A row stays on its device, as it did in the legacy engine.
     if (rule := control_flow.rule_for(equation)) is not None:
-        return rule(equation, operands, scope, evaluate)
+        return rule(
+            equation, operands, scope, evaluate if control_flow.is_call(equation) else _region
+        )
     if name in primitives.REFS:
         return control_flow.use_ref(equation, operands, scope)
     if needs_care:
@@ -100,7 +116,7 @@ def _rewrite(parameter: Any, scope: Scope) -> Any:
         items = [_rewrite(item, scope) for item in parameter]
         return getattr(type(parameter), "_make", tuple)(items)
     # The jit keeps constants out of the result, which may have to be an open jaxpr.
-    call = jax.jit(lambda *args: evaluate(parameter, args, scope))
+    call = jax.jit(lambda *args: _region(parameter, args, scope))
     variables = getattr(parameter, "jaxpr", parameter).invars
     closed = jax.make_jaxpr(call)(*[_without_mesh(variable.aval) for variable in variables])
     return closed if isinstance(parameter, ClosedJaxpr) else closed.jaxpr

@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pmap_compat._jax import pairing
 from pmap_compat._jax.types import AxisName, Mesh, Value
+from pmap_compat._map.lowering.ordering import Chain
 from pmap_compat._map.spread import Spread
-from pmap_compat._map.survey import Survey
 
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
     mesh: Mesh
     combines: bool  # see `combining`
-    labels: (
-        Iterator[int] | None
-    )  # for the collectives, if they have to meet those of other processes
+    chain: Chain | None  # see `ordering`
     axes: tuple[tuple[AxisName, Spread], ...]  # outermost first
     active: Value | None = None  # whether this row is on the current path; see `control_flow`
     shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # made once per program
@@ -33,11 +28,6 @@ class Scope:
     def restricted(self, mask: Value) -> Scope:
         """For the active rows of which `mask` holds."""
         return dataclasses.replace(self, active=mask if self.active is None else self.active & mask)
-
-    def labelled(self, found: Survey) -> contextlib.AbstractContextManager[None]:
-        if self.labels is None or not found.communicates:
-            return contextlib.nullcontext()
-        return jax.named_scope(f"{pairing.LABEL}{next(self.labels)}")
 
     def extended(self, name: AxisName, spread: Spread) -> Scope:
         return dataclasses.replace(self, axes=(*self.axes, (name, spread)))
