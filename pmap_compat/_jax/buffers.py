@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +26,10 @@ IS_ARRAY_TYPE = _ArrayTypes()
 
 def is_array(value: object) -> bool:
     return IS_ARRAY_TYPE[type(value)]
+
+
+def are_arrays(values: Sequence[object]) -> bool:
+    return all(IS_ARRAY_TYPE[kind] for kind in set(map(type, values)))
 
 
 def shard_at(array: Any, position: int) -> jax.Array:
@@ -100,23 +105,30 @@ def reshard(value: Value, sharding: Sharding) -> jax.Array:
     if BATCHED_TRANSFERS.on:
         return _reshard(value, sharding)
     with guards.implicit(), tracing.eagerly():
-        if is_array(value) and value.sharding.num_devices > 1:
-            value = _off_its_mesh(value, sharding)
+        if is_array(value) and _is_bound_to_its_mesh(value, sharding):
+            return _typed_like(jax.device_put(np.array(value), sharding), value)
         return jax.device_put(value, sharding)
 
 
-def _off_its_mesh(array: jax.Array, target: Sharding) -> jax.Array:
-    """`jax.device_put` would run a collective between two layouts of the same devices."""
-    if array.sharding.device_set != target.device_set:
-        return array
-    if array.sharding.is_equivalent_to(target, array.ndim):
-        return array
-    return jax.device_put(array, min(target.device_set, key=lambda device: device.id))
+def _is_bound_to_its_mesh(array: jax.Array, target: Sharding) -> bool:
+    """Whether `jax.device_put` would keep the mesh in its type, or run a collective to move it."""
+    source = array.sharding
+    if "Explicit" in str(getattr(getattr(source, "mesh", None), "axis_types", "")):
+        return True
+    is_rearranged = source.device_set == target.device_set and source.num_devices > 1
+    return is_rearranged and not source.is_equivalent_to(target, array.ndim)
 
 
 def _reshard(value: Value, sharding: Sharding) -> jax.Array:
     private = BATCHED_TRANSFERS.private
     return private.shard_args([sharding], [None], [private.reuse_input], [value])[0]
+
+
+def relabeller(aval: Aval, sharding: Sharding) -> Callable[[jax.Array], jax.Array]:
+    """`relabel` for many arrays, with no Python in between if it can."""
+    if SHARD_ACCESS.on:
+        return operator.methodcaller("_rewrap_with_aval_and_sharding", aval, sharding)
+    return lambda array: relabel(array, aval, sharding)
 
 
 def relabel(array: jax.Array, aval: Aval, sharding: Sharding) -> jax.Array:

@@ -90,7 +90,7 @@ def shortcut(
     arrays, launched = CALL_CACHE.private.registry.flatten(
         _Rebuilt(results, structure, waits), None
     )
-    if len(layouts) != len(shardings) or not all(map(buffers.is_array, arrays)):
+    if len(layouts) != len(shardings) or not buffers.are_arrays(arrays):
         return None
     has_keys = any(array is not result for array, result in zip(arrays, results))
     return CALL_CACHE.private.Shortcut(

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
 
@@ -51,6 +51,8 @@ class Need:
 
 
 class Extra(Need):
+    on: bool  # decided when it is first read
+
     def __init__(
         self, name: str, does: str, *, without: str, since: _Version = (0, 8), **paths: str
     ) -> None:
@@ -63,8 +65,14 @@ class Extra(Need):
         self._test = test
         return test
 
-    @functools.cached_property
-    def on(self) -> bool:
+    if not TYPE_CHECKING:
+        # Not a `cached_property`, whose lock a self-test's thread could wait on in Python 3.11.
+        def __getattr__(self, name: str) -> bool:
+            if name != "on":
+                raise AttributeError(name)
+            return vars(self).setdefault(name, self._decide())
+
+    def _decide(self) -> bool:
         if not self.applies:
             return False
         is_untested = _jax.VERSION > _jax.NEWEST_TESTED

@@ -37,7 +37,7 @@ def placed_constants(compiled: Any) -> list[jax.Array]:
 def direct_launcher(compiled: Any, devices: Sequence[Device]) -> Callable[..., list[Value]]:
     """A way to call `compiled` that meets its peers even if their programs differ.
 
-    It takes arguments that are in place, and skips JAX's look at each, a third of a call's Python.
+    It reads just the buffers of numeric arrays, which must be in place but need not be global.
     """
     call = copy.copy(compiled._executable.unsafe_call)
     call.in_handler = functools.partial(_buffers_of, call.in_handler)
@@ -49,8 +49,7 @@ def direct_launcher(compiled: Any, devices: Sequence[Device]) -> Callable[..., l
 
 
 def _buffers_of(general: Callable[[list[Value]], Any], arguments: list[Value]) -> Any:
-    are_buffers = all(buffers.IS_ARRAY_TYPE[kind] for kind in set(map(type, arguments)))
-    return arguments if are_buffers else general(arguments)
+    return arguments if buffers.are_arrays(arguments) else general(arguments)
 
 
 @DIRECT_LAUNCH.self_test
@@ -62,4 +61,6 @@ def _launches() -> bool:
     is_known = isinstance(compiled._executable.unsafe_call, DIRECT_LAUNCH.private.Launcher)
     if pairing.is_by_text(devices[0].platform):
         is_known &= pairing.renumbered(compiled, pairing.collectives_in(compiled)) is not None
-    return is_known and int(direct_launcher(compiled, devices)(x)[0]) == 3
+    shards, whole = [shard.data for shard in x.addressable_shards], jax.NamedSharding(mesh, jax.P())
+    mislabelled = jax.make_array_from_single_device_arrays(shards[0].shape, whole, shards)
+    return is_known and int(direct_launcher(compiled, devices)(mislabelled)[0]) == 3

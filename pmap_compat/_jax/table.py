@@ -59,7 +59,7 @@ CHECKIFY = Extra(
 MESH_EXIT = Extra(
     "mesh-exit",
     "leaves the caller's `jax.set_mesh` under any transformation",
-    without="before JAX 0.12, a map under both `set_mesh` and a named `vmap` is an error",
+    without="before JAX 0.12, a map under both `set_mesh` and `vmap` may be an error",
     concrete="config:device_context|mesh:device_context",
     no_mesh="mesh:empty_concrete_mesh",
 )

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.extend.core
+import numpy as np
 from jax import lax
 from jax.extend import source_info_util
 
@@ -16,7 +17,8 @@ from pmap_compat._jax import VERSION
 from pmap_compat._jax.table import FREED_EXECUTABLES, MESH_EXIT
 from pmap_compat._jax.types import Aval, AxisName, Equation, Jaxpr, Params, Value
 
-core: Any = jax.extend.core if VERSION >= (0, 10) else jax.core  # where the trace state is public
+# Where the trace state is public.
+core: Any = jax.extend.core if hasattr(jax.extend.core, "take_current_trace") else jax.core
 
 
 def current_trace() -> Any:
@@ -90,7 +92,9 @@ def without_mesh() -> Iterator[None]:
 def _unset_concrete_mesh() -> contextlib.AbstractContextManager[None]:
     # Where JAX refuses, the mesh stays, and jit reports it if it clashes with the map's devices.
     with contextlib.suppress(ValueError), core.take_current_trace():
-        return jax.set_mesh(None if VERSION >= (0, 10) else jax.sharding.Mesh((), ()))
+        return jax.set_mesh(
+            None if VERSION >= (0, 10) else jax.sharding.Mesh(np.empty((), object), ())
+        )
     return contextlib.nullcontext()
 
 
@@ -165,7 +169,8 @@ def without_high_primitives(jaxpr: Jaxpr, axes: Sequence[tuple[AxisName, int]]) 
 
 
 def init_tracer(tracer: Any, trace: Any, aval: Aval) -> None:
-    jax.core.Tracer.__init__(tracer, *((trace, aval) if VERSION >= (0, 10) else (trace,)))
+    takes_aval = "aval" in jax.core.Tracer.__init__.__code__.co_varnames
+    jax.core.Tracer.__init__(tracer, *((trace, aval) if takes_aval else (trace,)))
     tracer.aval = aval
 
 

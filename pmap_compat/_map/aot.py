@@ -103,6 +103,10 @@ class _Stage:
         return self._signature.structure.unflatten(self._signature.trace.body.in_avals)
 
     @property
+    def out_info(self) -> PyTree:
+        return self.out_tree.unflatten(jax.tree_util.tree_leaves(self._wrapped.out_info))
+
+    @property
     def donate_argnums(self) -> tuple[int, ...]:
         return self._signature.donated
 

@@ -87,7 +87,12 @@ class _RowsTrace(jax.core.Trace):
         with tracing.core.set_current_trace(self.parent_trace), jax.disable_jit(False):
             values, axes, structs = self.unpacked(operands)
             what = self.name, self.axis, primitive, tuple(params.items()), axes, structs
-            body = _operation(*what, tracing.settings())
+            try:
+                hash(what)
+                build = _operation
+            except TypeError:  # as of the primitives of older libraries
+                build = _operation.__wrapped__  # type: ignore[assignment]
+            body = build(*what, tracing.settings())
             found = survey.of_body(body)
             is_per_row = self.axis.name in found.axes or found.maps or body.jaxpr.effects
             if not is_per_row and not any(map(self._owns, operands)):

@@ -102,6 +102,7 @@ def _lower(context: Any, *operands: Any, body: Body, **_: Any) -> Any:
     # Code after the map may read any device's copy, so out_axes=None really takes row 0 here.
     stacked = tuple(axis or 0 for axis in body.out_axes)
 
+    @tracing.without_mesh()  # JAX 0.8 enters the caller's mesh again to trace this.
     def run(*args: Value) -> list[Value]:
         padded = [lowering.pad(x, axis, slots) for x, axis in zip(args, body.in_axes)]
         results = lowering.sharded(body, mesh, slots, stacked)(*padded)

@@ -30,13 +30,15 @@ def launcher(body: Body, compiled: jax.stages.Compiled, launch: Launch) -> Launc
     to_local = _relabellers(
         body.jaxpr.out_avals, body.out_axes, where.local_slots, where.local_devices
     )
-    if DIRECT_LAUNCH.on:
+    if takes_local_arrays := DIRECT_LAUNCH.on:
         launch = launching.direct_launcher(compiled, where.devices)
     elif pairing.is_by_text(body.axis.platform) and pairing.collectives_in(compiled):
         launch = functools.partial(_launch_if_same, body.name, compiled, where.devices)
 
     def local_launch(*args: Value) -> list[Value]:
-        results = launch(*[relabel(x) for relabel, x in zip(to_global, args)])
+        if not (takes_local_arrays and buffers.are_arrays(args)):
+            args = tuple(relabel(x) for relabel, x in zip(to_global, args))
+        results = launch(*args)
         return [relabel(x) for relabel, x in zip(to_local, results)]
 
     return local_launch
@@ -53,8 +55,7 @@ def _relabellers(
         if is_key(aval):
             data = jax.eval_shape(jax.random.key_data, struct(aval, shape))
             return functools.partial(on_raw_data, relabeller(data, data.shape, sharding))
-        target = plain_aval(shape, aval.dtype, aval.weak_type)
-        return lambda x: buffers.relabel(x, target, sharding)
+        return buffers.relabeller(plain_aval(shape, aval.dtype, aval.weak_type), sharding)
 
     return [
         relabeller(

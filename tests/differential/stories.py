@@ -180,6 +180,8 @@ def run(seed):
             seen.append(other_use(rng, value, host))
         else:
             x, setting = make_input(), rng.choice(SETTINGS[: 12 if donates else None])
+            if setting is SETTINGS[-1] and with_rule in model.steps:
+                setting = contextlib.nullcontext  # To JAX, that rule's closure is a leak.
             with setting():
                 result = call(x)
             last = result.v

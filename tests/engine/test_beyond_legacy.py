@@ -8,6 +8,8 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from pmap_compat import pmap, sharding, to_global
+from pmap_compat._jax import VERSION
+from pmap_compat._jax.extras import is_plain
 from tests.support import assert_close, devices, identity, needs_our_engine, plus_total, ramp
 
 pytestmark = needs_our_engine
@@ -30,6 +32,8 @@ def test_inputs_on_an_explicit_mesh(spec, wrap):
 @pytest.mark.parametrize("size", [4, 8])
 @pytest.mark.parametrize("wrap", [identity, jax.jit, jax.vmap])
 def test_calls_inside_set_mesh(kind, size, wrap):
+    if wrap is jax.vmap and is_plain() and VERSION < (0, 10):
+        pytest.skip("public JAX of that age cannot leave the mesh under vmap")
     x = ramp(4, 4)
     f = pmap(lambda v: v + jnp.ones(()) * lax.axis_index("i"), "i")
     wanted = x + (np.arange(4) if wrap is jax.vmap else np.arange(4)[:, None])
