@@ -16,7 +16,7 @@ def call(
 ) -> list[Value]:
     """Each operation that is given one of `originals` gets its replacement."""
     trace = _Substituting(dict(zip(map(id, originals), replacements)))
-    with tracing.core.set_current_trace(trace):
+    with tracing.set_current_trace(trace):
         return trace.replaced(function())
 
 
@@ -30,7 +30,7 @@ class _Substituting(jax.core.Trace):
         return [self._replacements.get(id(x), x) for x in values]
 
     def process_primitive(self, primitive: Any, operands: Any, params: Params) -> Any:
-        with tracing.core.set_current_trace(self.parent_trace):
+        with tracing.set_current_trace(self.parent_trace):
             return primitive.bind(*self.replaced(operands), **params)
 
     def process_custom_jvp_call(self, *args: Any, **params: Any) -> Any:

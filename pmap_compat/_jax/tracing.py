@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -17,12 +18,21 @@ from pmap_compat._jax import VERSION
 from pmap_compat._jax.table import FREED_EXECUTABLES, MESH_EXIT
 from pmap_compat._jax.types import Aval, AxisName, Equation, Jaxpr, Params, Value
 
-# Where the trace state is public.
-core: Any = jax.extend.core if hasattr(jax.extend.core, "take_current_trace") else jax.core
+
+def _public(name: str) -> Any:
+    """These moved to `jax.extend.core`, each in a release of its own."""
+    with warnings.catch_warnings():  # JAX 0.9.2 deprecates the old name before it has the new one.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return getattr(jax.extend.core, name, None) or getattr(jax.core, name)
+
+
+take_current_trace = _public("take_current_trace")
+set_current_trace = _public("set_current_trace")
+DropVar = _public("DropVar")
 
 
 def current_trace() -> Any:
-    with core.take_current_trace() as trace:
+    with take_current_trace() as trace:
         return trace
 
 
@@ -91,7 +101,7 @@ def without_mesh() -> Iterator[None]:
 
 def _unset_concrete_mesh() -> contextlib.AbstractContextManager[None]:
     # Where JAX refuses, the mesh stays, and jit reports it if it clashes with the map's devices.
-    with contextlib.suppress(ValueError), core.take_current_trace():
+    with contextlib.suppress(ValueError), take_current_trace():
         return jax.set_mesh(
             None if VERSION >= (0, 10) else jax.sharding.Mesh(np.empty((), object), ())
         )

@@ -39,7 +39,7 @@ def run(row: Row) -> PyTree:
     trace = _RowsTrace(function_name(row.fun), axis._replace(fills_devices=False))
 
     def evaluate() -> list[Value]:
-        with tracing.core.set_current_trace(trace):
+        with tracing.set_current_trace(trace):
             return row(*map(functools.partial(Rows, trace), row.arguments.leaves, in_axes))
 
     results = under_axis(axis, evaluate)
@@ -84,7 +84,7 @@ class _RowsTrace(jax.core.Trace):
         return values, axes, tuple(map(row_struct, map(abstractify, values), axes))
 
     def process_primitive(self, primitive: Primitive, operands: Any, params: Params) -> Value:
-        with tracing.core.set_current_trace(self.parent_trace), jax.disable_jit(False):
+        with tracing.set_current_trace(self.parent_trace), jax.disable_jit(False):
             values, axes, structs = self.unpacked(operands)
             what = self.name, self.axis, primitive, tuple(params.items()), axes, structs
             try:
@@ -102,7 +102,7 @@ class _RowsTrace(jax.core.Trace):
 
     # No derivative is taken from outside, so a custom rule is as good as a plain call.
     def process_call(self, primitive: Primitive, fun: Any, operands: Any, params: Params) -> Any:
-        with tracing.core.set_current_trace(self):
+        with tracing.set_current_trace(self):
             return fun.call_wrapped(*operands)
 
     def process_custom_jvp_call(self, primitive: Primitive, fun: Any, *rest: Any, **_: Any) -> Any:

@@ -54,7 +54,7 @@ def bind(body: Body, operands: Sequence[Value], donated: tuple[bool, ...] = ()) 
     # The map may never run, so it is no error yet if its rows do not fit (as under eval_shape), or
     # if JAX cannot expand it (the linear part of a `custom_vjp`, which only gets transposed).
     with contextlib.suppress(DeviceCountError, TypeError):
-        may_call_host = survey.of_body(body).resists_vmap
+        may_call_host = survey.of_body(body).may_call_host
         if not _devices_are_chosen(operands):
             devices, copies = placement.of(body).local_devices, placement.of(body).spread.copies
     claim = _claim(devices, copies, may_call_host)

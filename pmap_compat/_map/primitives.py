@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import Any
 
-from pmap_compat._jax.types import AxisName, Equation
+from pmap_compat._jax.types import AxisName, Equation, Jaxpr
 
 
 def _names(text: str) -> frozenset[str]:
@@ -90,13 +90,9 @@ def stays_inside(effect: Any, own_axes: Container[AxisName]) -> bool:
     return type(effect).__name__ == "InternalMutableArrayEffect"
 
 
-def uses_a_ref(effect: Any) -> bool:
-    return any(kind.__name__ == "RefEffect" for kind in type(effect).__mro__)
-
-
 def is_ordered(effect: Any) -> bool:
     return "Ordered" in type(effect).__name__
 
 
-def has_side_effects(equation: Equation) -> bool:
-    return not all(map(names_an_axis, equation.effects))
+def has_side_effects(code: Equation | Jaxpr) -> bool:
+    return not all(map(names_an_axis, code.effects))

@@ -42,7 +42,7 @@ def checkpoint(
     body = equation.params["body"]
     inputs = [Var(aval) for aval in body.jaxpr.in_avals]
     # No residual may be read from a result, which under out_axes=None is just the first row's.
-    outputs = [tracing.core.DropVar(aval) for aval in body.jaxpr.out_avals]
+    outputs = [tracing.DropVar(aval) for aval in body.jaxpr.out_avals]
     call = equation.replace(
         invars=inputs, outvars=outputs, primitive=closed_call_p, params={"call_jaxpr": body.jaxpr}
     )

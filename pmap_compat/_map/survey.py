@@ -23,6 +23,7 @@ class Survey(NamedTuple):
     is_pinned: bool = False  # mentions a device or a mesh of its own
     has_constants: bool = False  # closed-over arrays, which may be anywhere
     has_refs: bool = False
+    may_call_host: bool = False  # has a primitive that we do not know, such as a callback
     resists_vmap: bool = False  # control flow, effects, and whatever else is not known to batch
 
     @property
@@ -39,6 +40,7 @@ class Survey(NamedTuple):
             self.is_pinned or other.is_pinned,
             self.has_constants or other.has_constants,
             self.has_refs or other.has_refs,
+            self.may_call_host or other.may_call_host,
             self.resists_vmap or other.resists_vmap,
         )
 
@@ -102,6 +104,8 @@ def of_equation(equation: Equation) -> Survey:
         found = found._replace(has_refs=True)
     if not primitives.is_batchable(equation):
         found = found._replace(resists_vmap=True)
+        if equation.primitive.name not in ("cond", "while"):
+            found = found._replace(may_call_host=True)
         if not inner:
             _refuse_if_collective(equation)
     return found

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
@@ -102,11 +103,16 @@ def test_a_guarded_loop_ends_under_a_jit_that_has_one_device(installed):
         assert f(jax.device_put(N, jax.devices()[0])).tolist() == [-1, 0, 1, 1, 2, 2, 2, 2]
 
 
-def test_a_callback_runs_just_for_the_rows_that_reach_it():
+@pytest.mark.parametrize(
+    "callback",
+    [jax.debug.callback, lambda f, *args: io_callback(f, None, *args)],
+    ids=["debug", "io"],
+)
+def test_a_callback_runs_just_for_the_rows_that_reach_it(callback):
     seen = []
 
     def note(n):
-        jax.debug.callback(lambda *v: seen.append(tuple(map(int, v))), n, lax.axis_index("i"))
+        callback(lambda *v: seen.append(tuple(map(int, v))), n, lax.axis_index("i"))
         return n - 1
 
     def body(n):

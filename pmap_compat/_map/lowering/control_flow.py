@@ -104,7 +104,7 @@ def _cond(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluate
     results, skip = None, functools.partial(zeros, equation)
     for number, jaxpr in enumerate(jaxprs):
         inner = scope.restricted(index == number)
-        if any(map(primitives.uses_a_ref, jaxpr.effects)):  # `vmap` refuses a `cond` around it.
+        if primitives.has_side_effects(jaxpr):  # `vmap` refuses a `cond` around some of those.
             computed = branch(jaxpr, inner)()
         else:
             is_needed = _anywhere(inner.active, survey.of_jaxpr(jaxpr), scope)
