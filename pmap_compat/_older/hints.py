@@ -11,6 +11,7 @@ from pathlib import PurePath
 from types import ModuleType
 
 from pmap_compat._older.entry import Kind
+from pmap_compat._older.primitives import NEW_PARAMETERS
 from pmap_compat._older.table import UNSERVED_USES, entries
 
 _PARAMETERS = "jax.extend.core.Primitive takes parameters that cannot be hashed"
@@ -122,7 +123,8 @@ def _unserved(error: BaseException, text: str) -> str | None:
     for method, reason in UNSERVED_USES.items():
         if isinstance(error, ValueError) and "to unpack" in text and method in text:
             return f"No option can serve this code, because {reason}."
-    if re.search(r"keyword argument '(accuracy|out_sharding|out_dtype)'\n.*\.bind\(", text):
+    new = "|".join(parameter for _, parameter, _ in NEW_PARAMETERS)
+    if re.search(rf"keyword argument '({new})'\n.*(\.bind\(|\*\*(eqn\w*\.|bind_)?params\b)", text):
         return "No option can serve this code, because JAX's primitives have new parameters."
     return None
 

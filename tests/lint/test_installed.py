@@ -3,6 +3,7 @@ import json
 import jax
 import pytest
 
+from pmap_compat._older import NEW_PARAMETERS
 from pmap_compat._tools.lint.installed import pins
 from tests.support import needs_our_engine
 
@@ -75,6 +76,41 @@ def test_what_no_table_lists_is_found_by_trying(install, cli):
         "corner": "upgrade if you use the code that needs jax.lax.nonesuch (corner/extra.py:2); "
         "`pmap-compat run --written-for 0.4.38` (or up to 0.5.3) covers the rest",
     }
+
+
+@needs_our_engine
+def test_an_interpreter_whose_rules_lack_new_parameters_is_not_covered(install, cli):
+    apply = "\ndef apply(eqn, x): return rules[eqn.primitive](x, **eqn.params)"
+    install("table", "jax.tree_map; rules = {jax.lax.sqrt_p: (lambda x: x * x, abs)}" + apply)
+    install("filed", "from jax.lax import exp_p\ndef f(x): ...\nrules[exp_p] = f" + apply)
+    install(
+        "open", "rules = {jax.lax.sqrt_p: lambda x, **_: x, jax.lax.neg_p: lambda x: x}" + apply
+    )
+    install("named", "rules = {jax.lax.sqrt_p: lambda x, *, accuracy: x}" + apply)
+    install("dropped", "rules = {jax.lax.sqrt_p: lambda x: x}\nrules[jax.lax.sqrt_p](1)")
+    needs = "upgrade if you use the code that needs"
+    assert verdicts(cli)[0] == {
+        "table": f"{needs} jax.lax.sqrt_p without accuracy (table/__init__.py:2); "
+        "`pmap-compat run --written-for 0.4.38` (or up to 0.5.3) covers the rest",
+        "filed": f"{needs} jax.lax.exp_p without accuracy (filed/__init__.py:4)",
+    }
+
+
+@needs_our_engine
+def test_the_new_parameters_are_those_that_jax_passes():
+    x = jax.numpy.ones((2, 2))
+    calls = {
+        "dot_general_p": lambda x: x @ x,
+        "reduce_sum_p": lambda x: jax.lax.reduce_sum(x, (0,)),
+        "rng_bit_generator_p": lambda x: jax.lax.rng_bit_generator(x.ravel().view("u4"), (1,)),
+        "mul_p": lambda x: x * x,
+        "top_k_p": lambda x: jax.lax.top_k(x, 1),
+    }
+    for name, parameter, since in NEW_PARAMETERS:
+        if since <= jax.__version_info__:
+            call = calls.get(name) or getattr(jax.lax, name.removesuffix("_p"))
+            equation = jax.make_jaxpr(call)(x).eqns[-1]
+            assert equation.primitive is getattr(jax.lax, name) and parameter in equation.params
 
 
 def test_pins_editable_installs_and_unlisted_files_are_not_passed_over(install, project, cli):

@@ -31,7 +31,9 @@ def test_an_endless_program_is_stopped_and_planned(tmp_path):
     result = cli(tmp_path, "migrate", "--cpu-devices=2", "--stop-after=9", "--json=p", "train.py")
     assert result.returncode == 0, result.stderr
     assert "score (train.py:3" in result.stdout and "1 of 1 plan verified" in result.stdout
-    (plan,) = json.loads((tmp_path / "p").read_text())["functions"]
+    document = json.loads((tmp_path / "p").read_text())
+    assert document["stopped"] and "--stop-after 9 ended the program" in result.stderr
+    (plan,) = document["functions"]
     assert (plan["target"], plan["verified"], plan["calls"]) == ("jit", True, 3)
     assert plan["roles"] == {"w": "replicated", "x": "batch", "result": "batch"}
     assert "Take the pmap off `score`" in plan["source"]
@@ -42,6 +44,7 @@ def test_a_program_without_a_plan_fails(tmp_path):
     write(tmp_path / "train.py", "raise SystemExit(3)")
     result = cli(tmp_path, "migrate", "--json=-", "train.py")
     assert result.returncode == 1 and json.loads(result.stdout)["functions"] == []
+    assert "--stop-after" not in result.stderr
     assert "status 3" in result.stderr and "called no pmapped function" in result.stderr
 
 

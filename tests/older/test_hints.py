@@ -54,6 +54,7 @@ def test_other_errors_get_none(code, tmp_path):
         "jax.core.cur_sublevel",
         "a, b = jax.lax.sin_p.get_bind_params({})",
         "p = type(jax.lax.neg_p)('p')\np.def_impl(lambda: 0)\np.bind(accuracy=0)",
+        "params = {'out_dtype': None}\n(lambda x, y: x / y)(1, 2, **params)",
     ],
 )
 def test_a_package_that_nothing_serves_is_named(code, tmp_path):

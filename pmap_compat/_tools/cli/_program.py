@@ -67,7 +67,8 @@ def _parse(
         parser.error(f"name {'BASELINE and then ' * positionals}a script, or a module after -m")
     if args.stock and (args.written_for or args.aliases or args.oversubscribe):
         parser.error(
-            "--written-for, --aliases and --oversubscribe need the shim, which --stock leaves out"
+            "--written-for, --aliases and --oversubscribe need the shim, which --stock leaves out; "
+            "drop either them or --stock"
         )
     if os.pathsep in STARTUP_FOLDER:
         parser.error(f"pmap_compat lies in a path with {os.pathsep!r}; install it elsewhere")

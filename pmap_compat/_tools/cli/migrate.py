@@ -53,7 +53,7 @@ def execute(args: argparse.Namespace) -> int:
     with Spool.temporary() as spool:
         plan.save(spool, "pmap_compat._tools.migrate.watcher:Watcher", settings)
         outcome = supervise(args.program, variables(args, call_spool=str(spool.folder)))
-        plans = collect(spool)
+        plans, was_stopped = collect(spool), any(spool.folder.glob("*.stopped"))
         problems = [] if spool.intact else ["some calls could not be watched, as printed above"]
     if failure := outcome.describe():
         problems.append(f"{failure}, so functions that it calls later have no plan")
@@ -62,11 +62,21 @@ def execute(args: argparse.Namespace) -> int:
     verified = sum(entry.verified for entry in plans)
     parts = [*map(str, plans), f"{verified} of {count(len(plans), 'plan')} verified."]
     (say if is_piped else print)("\n" + "\n\n".join(parts))
+    if was_stopped:  # It was asked for, so it is no failure.
+        say(
+            f"pmap-compat migrate: --stop-after {args.stop_after} ended the program. A function "
+            "that it first calls later, such as an evaluation, needs a larger number to get a plan."
+        )
     for problem in problems:
         say(f"pmap-compat migrate: {problem}")
     if args.json is not None:
         functions = [dataclasses.asdict(entry) for entry in plans]
-        fields = {"version": 1, "functions": functions, "problems": problems}
+        fields = {
+            "version": 1,
+            "functions": functions,
+            "problems": problems,
+            "stopped": was_stopped,
+        }
         report.write_file(args.json, json.dumps(fields, indent=2))
     if outcome.stopped_by:
         return -outcome.stopped_by

@@ -44,20 +44,24 @@ _DEVICE_COUNT = re.compile(r"device|n_?dev|replica", re.IGNORECASE)
 
 def changes(
     stack: Sequence[Place],
+    homes: Sequence[str],
     arguments: Sequence[set[str]],
     results: Sequence[set[str]],
     spans_processes: bool,
 ) -> Iterator[tuple[Place, str]]:
-    """`stack` is the call and its callers. The sets hold the roles within each value."""
+    """`stack` is the call and its callers, and `homes` are the files that define and map it.
+
+    The sets hold the roles within each value.
+    """
     roles = set().union(*arguments, *results)
     variables: dict[str, set[str]] = defaultdict(set)
-    for file in dict.fromkeys(file for file, _ in stack):
+    for file in dict.fromkeys([*(file for file, _ in stack), *homes]):
         try:
             tree = ast.parse("".join(linecache.getlines(file)))
         except (SyntaxError, ValueError):  # a notebook's cell may hold magics
             continue
         statements = [node for node in ast.walk(tree) if _is_simple(node)]
-        if file == stack[0][0]:
+        if stack and file == stack[0][0]:
             _tie(variables, statements, stack[0][1], arguments, results)
         found: dict[tuple[int, str], None] = {}
         for statement in statements:

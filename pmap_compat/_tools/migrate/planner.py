@@ -160,7 +160,9 @@ class Planner:
             by_path |= {part.path: name for part, name in parts}
         results = result.children if result.kind is tuple else [result]
         spans = self._survey.spans_processes
-        sites = call_sites.changes(self._stack, within(arguments), within(results), spans)
+        files = identify(self._map.fun).file, self._map.site[0]
+        homes = [file for file in files if _is_the_users(file)]
+        sites = call_sites.changes(self._stack, homes, within(arguments), within(results), spans)
         collectives = dict.fromkeys((file, line) for _, file, line in self._survey.collectives)
         return dataclasses.replace(
             empty_plan(self._map, self._directory, failure and f"{failure.text}."),
@@ -191,8 +193,12 @@ def _user_stack(definition: str) -> Iterator[call_sites.Place]:
         file = frame.f_code.co_filename
         package = _installed_package(file)
         is_own_library = package is not None and package == home and package != "jax"
-        if is_own_library or (package is None and not file.startswith(_PLUMBING)):
+        if is_own_library or _is_the_users(file):
             yield file, frame.f_lineno
+
+
+def _is_the_users(file: str) -> bool:
+    return _installed_package(file) is None and not file.startswith(_PLUMBING)
 
 
 def _installed_package(file: str) -> str | None:

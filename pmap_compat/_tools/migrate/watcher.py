@@ -118,6 +118,8 @@ class Watcher:
 
     def _stop(self, result: Any) -> None:
         jax.block_until_ready(result)  # Other processes may be waiting in its collectives.
+        with self._spool.guard("say that the program was stopped"):
+            self._spool.new_file(".stopped").touch()
         sys.stdout.flush()
         # SystemExit alone would leave a data loader's threads running, or end only this thread.
         timer = threading.Timer(_GRACE_SECONDS, os._exit, [0])

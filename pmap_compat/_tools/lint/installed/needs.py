@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from pmap_compat._older import UNSERVED_USES, Version
+from pmap_compat._older import Version
 from pmap_compat._tools.lint import checker
 from pmap_compat._tools.lint.analysis.context import Context
 from pmap_compat._tools.lint.analysis.guards import Condition
@@ -18,12 +18,13 @@ from pmap_compat._tools.lint.analysis.names import is_jax
 from pmap_compat._tools.lint.analysis.tree import start
 from pmap_compat._tools.lint.errors import SourceError
 from pmap_compat._tools.lint.files import storage
+from pmap_compat._tools.lint.installed import interpreters
 
 _IMPORTS_JAX = re.compile(rb"(?:import|from|,)[ \t]+jax(?:lib)?\b")
 
 
 class Need(NamedTuple):
-    name: str  # as in `analysis.uses`, or a key of UNSERVED_USES
+    name: str  # as in `analysis.uses`, or as in `interpreters`
     file: str
     line: int
     on_import: bool  # of its module, and not only when a function is called
@@ -81,21 +82,19 @@ class Source:
 
 def _needs(module: Module, file: str) -> Iterator[Need]:
     has_many_stars = len(module.names.starred) > 1
-    for node, name in [*module.uses, *_unserved(module)]:
-        if isinstance(node, ast.Name) and (module.names.origin(node) or has_many_stars):
-            continue  # its import is the need, or it may come from anywhere
+    uses = [
+        (node, name)
+        for node, name in module.uses
+        # Of a bare name, its import is the need, or it may come from anywhere.
+        if not (isinstance(node, ast.Name) and (module.names.origin(node) or has_many_stars))
+    ]
+    for node, name in [*uses, *interpreters.unserved(module)]:
         if module.guards.is_unevaluated(node):
             continue
         if (conditions := module.to_fail(node, name)) is not None:
-            on_import = module.scopes.function_of(node) is None
+            is_rule = name in interpreters.OLD_PRIMITIVES  # it fails only when it is applied
+            on_import = module.scopes.function_of(node) is None and not is_rule
             yield Need(name, file, start(node)[0], on_import, conditions)
-
-
-def _unserved(module: Module) -> Iterator[tuple[ast.AST, str]]:
-    for assignment in module.tree.all(ast.Assign):
-        method = getattr(getattr(assignment.value, "func", None), "attr", None)
-        if method in UNSERVED_USES and isinstance(assignment.targets[0], ast.Tuple):
-            yield assignment.value, method
 
 
 def _assigned(module: Module) -> Iterator[str]:

@@ -16,6 +16,7 @@ from pmap_compat import _events, _jax, _patch
 from pmap_compat._older import UNSERVED_USES, Kind, Version, format_version
 from pmap_compat._older.versions import NEWEST
 from pmap_compat._tools.lint.analysis.uses import entry_for
+from pmap_compat._tools.lint.installed.interpreters import OLD_PRIMITIVES
 
 # A JAX from before the upgrade cannot say what the next one lacks, so the table alone answers.
 IS_LIVE = not _jax.LEGACY_ENGINE_IS_DEFAULT
@@ -44,7 +45,7 @@ def lacking(names: Collection[str], run: Run | None) -> dict[str, str]:
 
 
 def _lacking(name: str, run: Run | None) -> str | None:
-    if name in UNSERVED_USES:
+    if name in UNSERVED_USES or name in OLD_PRIMITIVES:
         return name
     entry = entry_for(name)
     is_tried = IS_LIVE and entry is not None and entry.kind is Kind.NAME
