@@ -108,6 +108,7 @@ class Report:
         directory: str,
         intact: bool,
         used_jax: bool = True,
+        written_for: str | None = None,
     ) -> None:
         self._entries = sorted(_entries(totals, directory), key=lambda entry: entry[:4])
         self._intact = intact
@@ -126,6 +127,12 @@ class Report:
             self._warnings.append(
                 "this JAX still has the legacy pmap, so the shim had nothing to do; make the "
                 "report on the JAX that you are moving to"
+            )
+        elif not self._entries and written_for:
+            self._warnings.append(
+                f"--written-for {written_for} also restores defaults, such as the old random "
+                "numbers, and those get no entry; run `pmap-compat compare` without the option "
+                "to see whether the results depend on them"
             )
 
     def deliver(self, destination: str) -> tuple[str, bool]:

@@ -102,6 +102,16 @@ def test_a_run_that_never_imported_jax_is_not_called_clean():
     assert "says nothing" in text and "did nothing" not in text
 
 
+@needs_new_jax
+def test_a_run_with_old_defaults_is_not_called_clean(tmp_path):
+    write(tmp_path / "main.py", "import jax")
+    write(tmp_path / "pyproject.toml", '[tool.pmap-compat]\nwritten-for = "0.4.38"')
+    result = cli(tmp_path, "run", "--report", "main.py")
+    assert result.returncode == 0 and "did nothing" not in result.stderr
+    assert "--written-for 0.4.38 also restores defaults" in result.stderr
+    assert "did nothing" in Report({}, ".", intact=True).text()
+
+
 def test_the_remedy_inside_a_dependency_is_to_upgrade_it():
     files = "/work/.venv/lib/site-packages/flax/jax_utils.py", "/work/train.py"
     report = Report({(file, 1, "row-read", "x[i]"): (1, 0) for file in files}, "/work", True)

@@ -36,7 +36,7 @@ def execute(args: argparse.Namespace) -> int:
     with Spool.temporary() as spool:
         settings = variables(args, strict=args.strict, report_spool=str(spool.folder))
         status = supervise(args.program, settings).status
-        report = Report(spool.totals(), os.getcwd(), spool.intact, spool.attended)
+        report = Report(spool.totals(), os.getcwd(), spool.intact, spool.attended, args.written_for)
     message, complete = report.deliver(args.report)
     say(message)
     return exit_like(status or (0 if complete else 2))

@@ -38,6 +38,7 @@ class ReportPlugin:
         self.spool = undo.enter_context(Spool.temporary())
         self._destination = destination
         self._undo = undo
+        self._written_for = settings.written_for
         self._worker_environment = settings.environment(os.environ)
         self._totals: dict[Key, tuple[int, int]] = {}
         self._intact = True
@@ -68,7 +69,9 @@ class ReportPlugin:
             config.workeroutput["pmap_report"] = self._totals, self._intact, self._used_jax
             return
         directory = str(config.invocation_params.dir)
-        report = reports.Report(self._totals, directory, self._intact, self._used_jax)
+        report = reports.Report(
+            self._totals, directory, self._intact, self._used_jax, self._written_for
+        )
         self._message, complete = report.deliver(self._destination)
         if not complete:
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
