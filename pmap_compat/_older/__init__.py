@@ -5,14 +5,7 @@ from __future__ import annotations
 from pmap_compat._older.entry import Entry, Kind, Level
 from pmap_compat._older.hints import hint
 from pmap_compat._older.primitives import NEW_PARAMETERS
-from pmap_compat._older.table import (
-    UNSERVED_USES,
-    entries,
-    lookup,
-    lookup_keyword,
-    moves,
-    serving_version,
-)
+from pmap_compat._older.table import UNSERVED_USES, entries, lookup, moves
 from pmap_compat._older.versions import Version, format_version, parse_version
 
 __all__ = [
@@ -26,8 +19,6 @@ __all__ = [
     "format_version",
     "hint",
     "lookup",
-    "lookup_keyword",
     "moves",
     "parse_version",
-    "serving_version",
 ]

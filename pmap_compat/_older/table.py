@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from pmap_compat._older import restored
@@ -12,7 +12,6 @@ from pmap_compat._older.history import removals
 from pmap_compat._older.keywords import restored_keywords
 from pmap_compat._older.lost import LOST, LOST_MODULES
 from pmap_compat._older.moved import MOVED_MODULES, MOVED_NAMES
-from pmap_compat._older.versions import USUAL, Version
 
 # Methods whose contract changed under the same name, so that no restored name can serve a caller.
 UNSERVED_USES = {
@@ -65,20 +64,7 @@ def lookup(name: str) -> Entry | None:
     return table.get(name)
 
 
-def lookup_keyword(function: str, keyword: str) -> Entry | None:
-    return entries().get(f"{function}({keyword}=)")
-
-
 @functools.cache
 def moves() -> Mapping[str, str]:
     """Each plain move's old name, with its new one."""
     return {name: entry.moved_to for name, entry in entries().items() if entry.moved_to}
-
-
-def serving_version(needed: Iterable[Entry]) -> Version | None:
-    """One `--written-for` that restores all of these, if there is any."""
-    wanted = list(needed)
-    for version in [USUAL, *sorted({entry.last for entry in wanted}, reverse=True)]:
-        if all(entry.is_restored(written_for=version) for entry in wanted):
-            return version
-    return None

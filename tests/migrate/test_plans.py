@@ -277,15 +277,17 @@ def test_a_plan_that_fails_says_so(fun, x, problem):
     assert "NOT VERIFIED" in str(plan) and "Source:" not in str(plan)
 
 
-def test_lines_to_change_are_found_in_the_file_that_defines_the_function(tmp_path):
-    (tmp_path / "model.py").write_text(
+@pytest.mark.parametrize("folder", ["mine", "site-packages", "dist-packages"])
+def test_lines_to_change_are_found_in_the_users_file_that_defines_the_function(folder, tmp_path):
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / "model.py").write_text(
         "import jax, pmap_compat\n"
         "step = pmap_compat.pmap(lambda w, x: w - jax.lax.pmean(x.mean(0), 'i'), 'i')\n"
         "def init(w): return pmap_compat.replicate(w)\n"
     )
-    model = runpy.run_path(str(tmp_path / "model.py"))
+    model = runpy.run_path(str(tmp_path / folder / "model.py"))
     plan = plan_migration(model["step"], model["init"](np.ones(3, np.float32)), X)
-    assert any("model.py:3: def init" in site for site in plan.call_sites)
+    assert any("model.py:3: def init" in site for site in plan.call_sites) == (folder == "mine")
 
 
 def plans_of(program, stop_after=None):

@@ -15,7 +15,6 @@ from pmap_compat._older import (
     moved,
     parse_version,
     restored,
-    serving_version,
 )
 from pmap_compat._older.versions import NEWEST, format_version
 from tests.older import behaviours
@@ -58,20 +57,6 @@ def test_lookups():
     assert lookup("jax.linear_util.wrap_init").name == "jax.linear_util"
     assert lookup("jax.lib.xla_extension.PmapFunction").level is Level.RUN
     assert lookup("jax.config.update") is lookup("jax.jit") is lookup("") is None
-
-
-@pytest.mark.parametrize(
-    ("names", "version"),
-    [
-        ("jax.tree_map jax.util.safe_map", (0, 4, 38)),
-        ("jax.tree_map jax.tree_multimap", (0, 3, 15)),
-        ("jax.ArrayRef jax.core.get_aval", lookup("jax.ArrayRef").last),
-        ("jax.ArrayRef jax.tree_map", None),
-        ("jax.tree_map jax.xla_computation", None),
-    ],
-)
-def test_one_version_serves_all_or_none_does(names, version):
-    assert serving_version(map(lookup, names.split())) == version
 
 
 @pytest.mark.parametrize("text", ["0.5", "0.5.0", " v0.5.0\n", "0.5.0.dev20250101+abc", "0.5.0.1"])

@@ -187,20 +187,15 @@ class Planner:
 
 def _user_stack(definition: str) -> Iterator[call_sites.Place]:
     """The line that made the call, and its callers; of installed packages, only the function's."""
-    home = _installed_package(definition)
+    home = _events.dependency(definition)
     frame: Any = sys._getframe()
     while frame := frame.f_back:
         file = frame.f_code.co_filename
-        package = _installed_package(file)
+        package = _events.dependency(file)
         is_own_library = package is not None and package == home and package != "jax"
         if is_own_library or _is_the_users(file):
             yield file, frame.f_lineno
 
 
 def _is_the_users(file: str) -> bool:
-    return _installed_package(file) is None and not file.startswith(_PLUMBING)
-
-
-def _installed_package(file: str) -> str | None:
-    _, found, rest = file.rpartition(f"site-packages{os.sep}")
-    return rest.partition(os.sep)[0] if found else None
+    return _events.dependency(file) is None and not file.startswith(_PLUMBING)
