@@ -141,14 +141,14 @@ def _direct_move(source: Sharding, target: Sharding, aval: Aval) -> _Move | None
 
     # Small CPU shards are copied sooner than the runtime can schedule their transfers.
     is_small = aval.size * aval.dtype.itemsize <= _SMALL_BYTES and aval.dtype.kind in "fiubc"
-    copies = is_small and is_on_cpu and BATCHED_TRANSFERS.on and len(set(positions)) == len(devices)
+    copies = is_small and is_on_cpu and BATCHED_TRANSFERS.on
     copies &= aval.dtype == jax.dtypes.canonicalize_dtype(aval.dtype)
 
     def send_shards(x: jax.Array) -> jax.Array:
         held = buffers.all_shards(x)
         shards = [held[position] for position in positions]  # type: ignore[index]
         if copies and not guards.any_is_set():
-            return buffers.assemble(aval, target, list(map(np.asarray, shards)), devices, copy=True)
+            shards = list(map(np.array, shards))  # Not `copy=True`: replicas may share one buffer.
         return buffers.assemble(aval, target, shards, devices)
 
     return send_shards

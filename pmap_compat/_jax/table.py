@@ -66,7 +66,7 @@ MESH_EXIT = Extra(
 FREED_EXECUTABLES = Extra(
     "freed-executables",
     "clears an entry that one of JAX's caches would hold for ever",
-    without="the executables of a function stay in memory until `jax.clear_caches()`",
+    without="some executables stay in memory until `jax.clear_caches()`",
     since=(0, 11),
     evict="interpreters.pxla:_dce_jaxpr.evict_weakref",
 )

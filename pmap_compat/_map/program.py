@@ -36,7 +36,8 @@ def jitted(body: Body, donated: Sequence[bool], mesh: Mesh, slots: Spread) -> An
         in_shardings=tuple(map(sharding, body.in_axes)),
         out_shardings=tuple(map(sharding, body.out_axes)),
         donate_argnums=[i for i, flag in enumerate(donated) if flag],
-        keep_unused=True,  # so that they can be donated
+        # An unused argument can still be donated, and the call cache passes every one.
+        keep_unused=any(donated) or CALL_CACHE.on,
     )
 
 

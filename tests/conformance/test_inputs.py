@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from pmap_compat import pmap
+from pmap_compat import pmap, replicate
 from tests.support import assert_close, device_ids, devices, identity, on_mesh, plus_total, ramp
 
 PLACES = {
@@ -82,3 +82,10 @@ def test_placement_requests_in_the_body_leave_the_row_on_its_device():
     f = pmap(lambda x: jax.device_put(x * 2, devices(6)[0]))
     assert_close(f(ramp(4)), 2 * ramp(4))
     assert device_ids(f(ramp(4))) == [0, 1, 2, 3]
+
+
+def test_replicas_of_a_host_array_move_to_other_devices():
+    """On CPUs they share the host's buffer, if that happens to be aligned."""
+    f = pmap(identity)
+    for _ in range(16):
+        assert_close(f(replicate(ramp(2), devices(6, 7))), np.stack([ramp(2)] * 2))
