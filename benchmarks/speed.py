@@ -37,6 +37,7 @@ def _unedited(label: str, workload: str, target: float | None = None, rounds: in
 
 
 _ALL = "legacy stock compat floor"
+_NO_STOCK = "legacy install"  # So many pending collectives deadlock stock JAX before 0.12.
 CASES = [
     Case("warm call, 1 device, 1 leaf", "one_leaf", "floor", _ALL, 1.25),
     Case("warm call, fed-back state", "fed_back", "floor", _ALL, 1.10),
@@ -51,10 +52,10 @@ CASES = [
     Case("replicate", "replicate", "legacy", "legacy stock compat", 0.40, rounds=11),
     Case("unreplicate", "unreplicate", "legacy", "legacy compat", 0.33, rounds=51),
     _unedited("x[0]", "unreplicate", 1.0, rounds=11),
-    _unedited("x[-1]", "last_row", 0.5, rounds=15),
+    Case("x[-1]", "last_row", "legacy", _NO_STOCK, 0.5, "install", rounds=15),
     _unedited("x[:, 0]", "first_column", rounds=11),
     _unedited("a jit call on outputs", "jit_on_outputs", 1.0),
-    _unedited("jnp.mean of each output", "mean_of_outputs", 1.0),
+    Case("jnp.mean of each output", "mean_of_outputs", "legacy", _NO_STOCK, 1.0, "install"),
     _unedited("device_get of outputs", "device_get", rounds=11),
     Case("first call", "first_call", "legacy", "legacy stock compat", 1.0, rounds=9),
     Case("training loop, small model", "small_loop", "legacy", f"{_ALL} jit", 0.45, rounds=9),
@@ -71,7 +72,7 @@ CASES = [
 def without_legacy(cases: list[Case]) -> list[Case]:
     def against_stock(case: Case) -> Case:
         reference = case.reference.replace("legacy", "stock")
-        engines = case.engines.removeprefix("legacy ")
+        engines = "stock " + case.engines.removeprefix("legacy ").replace("stock ", "")
         return case._replace(engines=engines, reference=reference, target=None)
 
     return [against_stock(c) for c in cases if not c.workload.startswith(("nested", "reversed"))]
