@@ -146,7 +146,7 @@ def _direct_move(source: Sharding, target: Sharding, aval: Aval) -> _Move | None
 
     def send_shards(x: jax.Array) -> jax.Array:
         held = buffers.all_shards(x)
-        shards = [held[position] for position in positions]  # type: ignore[index]
+        shards: list[Value] = [held[position] for position in positions]  # type: ignore[index]
         if copies and not guards.any_is_set():
             shards = list(map(np.array, shards))  # Not `copy=True`: replicas may share one buffer.
         return buffers.assemble(aval, target, shards, devices)
