@@ -24,7 +24,7 @@ _FIELDS = (
 )
 # A cached launch on several devices then crashes or hangs if it is given a donated buffer, or
 # would donate one of its other arguments.
-CRASHES_ON_MISUSED_DONATION = VERSION < (0, 11, 1)
+CRASHES_ON_MISUSED_DONATION = VERSION < (0, 11, 2)
 
 
 def cached(
