@@ -181,7 +181,9 @@ def journeys(session: nox.Session) -> None:
     """Take three programs off pmap by MIGRATION.md, against baselines from the legacy engine."""
     install(session, "0.10.2", *FLAX["0.10.2"])
     legacy = legacy_python(session, *FLAX[LEGACY])
-    pytest(session, "tests/migrate/journeys.py", env={"LEGACY_PYTHON": legacy})
+    # With fewer threads, a plain jit loop that runs ahead can deadlock this JAX on CPUs.
+    env = {"LEGACY_PYTHON": legacy, "PJRT_NPROC": "16"}
+    pytest(session, "tests/migrate/journeys.py", env=env)
 
 
 @nox.session(python=python(12))
