@@ -18,7 +18,7 @@ def hint_for(source, file):
 )
 def test_a_library_that_misses_an_unlisted_name_is_to_be_upgraded(source):
     assert "Upgrade oldlib" in hint_for(source, LIBRARY)
-    assert hint_for(source, "/work/train.py") is None
+    assert hint_for(source, "/project/train.py") is None
 
 
 def test_an_error_that_is_not_about_jax_gets_no_hint():

@@ -113,8 +113,8 @@ def test_a_run_with_old_defaults_is_not_called_clean(tmp_path):
 
 
 def test_the_remedy_inside_a_dependency_is_to_upgrade_it():
-    files = "/work/.venv/lib/site-packages/flax/jax_utils.py", "/work/train.py"
-    report = Report({(file, 1, "row-read", "x[i]"): (1, 0) for file in files}, "/work", True)
+    files = "/project/.venv/lib/site-packages/flax/jax_utils.py", "/project/train.py"
+    report = Report({(file, 1, "row-read", "x[i]"): (1, 0) for file in files}, "/project", True)
     theirs, ours = json.loads(report.json())["events"]
     assert (theirs["package"], theirs["remedy"]) == ("flax", "upgrade flax")
     assert (ours["package"], ours["remedy"]) == (None, _events.REMEDIES["row-read"])
