@@ -120,8 +120,3 @@ def is_row_sharding(sharding: Sharding) -> bool:
         and sharding.mesh.axis_names[:1] == (ROWS,)
         and isinstance(sharding.mesh, Mesh)
     )
-
-
-def has_explicit_axes(sharding: Sharding) -> bool:
-    is_named = isinstance(sharding, NamedSharding)
-    return is_named and jax.sharding.AxisType.Explicit in sharding.mesh.axis_types

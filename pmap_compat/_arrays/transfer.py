@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,6 @@ _Move = Callable[[Value], jax.Array]
 
 # XLA compiles many small programs faster than one with thousands of results.
 _LEAVES_PER_PROGRAM = 128
-_SMALL_BYTES = 256 * 1024
 
 
 class Block(NamedTuple):
@@ -73,6 +73,44 @@ def _relayout(x: Value) -> Any:
 _default_format_if_other = device_cache(buffers.default_format_if_other)
 
 
+class _Route(enum.Enum):
+    STAYS = enum.auto()
+    SHARD_FOR_SHARD = enum.auto()  # The n-th shard goes to the n-th device, as it is.
+    OTHER = enum.auto()
+
+
+def place_all(values: Sequence[Value], shardings: Sequence[Sharding]) -> list[jax.Array]:
+    """`place` for many values. Those that just change devices go in one step."""
+    placed, together = list(values), []
+    for i, (x, sharding) in enumerate(zip(values, shardings)):
+        route = _Route.OTHER
+        if buffers.IS_ARRAY_TYPE[type(x)]:
+            route = _route(x.aval, buffers.memory_layout(x), x.sharding, sharding)
+        if route is _Route.OTHER:
+            placed[i] = place(x, sharding)
+        elif route is _Route.SHARD_FOR_SHARD:
+            together.append(i)
+    if together:
+        moved = buffers.send_all([values[i] for i in together], [shardings[i] for i in together])
+        for i, x in zip(together, moved):
+            placed[i] = x
+    return placed
+
+
+@device_cache
+def _route(aval: Aval, layout: Any, source: Sharding, target: Sharding) -> _Route:
+    if layout is not None and _default_format_if_other(layout, source, aval) is not None:
+        return _Route.OTHER
+    if source == target:
+        return _Route.STAYS
+    if not (BATCHED_TRANSFERS.on and source.is_fully_addressable and aval.size):
+        return _Route.OTHER
+    clients = {device.client for device in source.device_set | target.device_set}
+    is_like = len(clients) == 1 and source.memory_kind == target.memory_kind
+    is_like &= _parts(source, aval.shape)[1] == _parts(target, aval.shape)[1]
+    return _Route.SHARD_FOR_SHARD if is_like else _Route.OTHER
+
+
 def place(value: Value, sharding: Sharding) -> jax.Array:
     """`value` under a fully addressable `sharding`. The result may share its buffers."""
     if type(value) is np.ndarray and value.dtype.kind in "fiubc" and BATCHED_TRANSFERS.on:
@@ -99,7 +137,7 @@ def _host_move(sharding: Sharding, shape: tuple[int, ...], dtype: DType, x64: bo
 def _sender(aval: Aval, sharding: Sharding, copy: bool) -> _Move:
     """From a NumPy array of this type to its shards."""
     devices, indices = _parts(sharding, aval.shape)
-    return lambda x: buffers.assemble(aval, sharding, [x[i] for i in indices], devices, copy)
+    return buffers.host_sender(aval, sharding, indices, devices, copy)
 
 
 @device_cache
@@ -139,16 +177,9 @@ def _direct_move(source: Sharding, target: Sharding, aval: Aval) -> _Move | None
     if None in positions:
         return None
 
-    # Small CPU shards are copied sooner than the runtime can schedule their transfers.
-    is_small = aval.size * aval.dtype.itemsize <= _SMALL_BYTES and aval.dtype.kind in "fiubc"
-    copies = is_small and is_on_cpu and BATCHED_TRANSFERS.on
-    copies &= aval.dtype == jax.dtypes.canonicalize_dtype(aval.dtype)
-
     def send_shards(x: jax.Array) -> jax.Array:
         held = buffers.all_shards(x)
-        shards: list[Value] = [held[position] for position in positions]  # type: ignore[index]
-        if copies and not guards.any_is_set():
-            shards = list(map(np.array, shards))  # Not `copy=True`: replicas may share one buffer.
+        shards = [held[position] for position in positions]  # type: ignore[index]
         return buffers.assemble(aval, target, shards, devices)
 
     return send_shards

@@ -66,6 +66,11 @@ def is_single_device_sharding(sharding: Sharding) -> bool:
     return type(sharding).__name__ == "SingleDeviceSharding"
 
 
+def has_explicit_axes(sharding: Sharding) -> bool:
+    is_named = VERSION >= (0, 7) and isinstance(sharding, jax.sharding.NamedSharding)
+    return is_named and jax.sharding.AxisType.Explicit in sharding.mesh.axis_types
+
+
 def uncommitted(array: jax.Array) -> jax.Array:
     """A single-device array on the same device, free to move to wherever it is next used."""
     if SHARD_ACCESS.on:
@@ -90,6 +95,21 @@ def assemble(
         return _joined(aval, sharding, jax.device_put(owned, list(devices), may_alias=not copy))
 
 
+def host_sender(
+    aval: Aval, sharding: Sharding, indices: Sequence[Any], devices: Sequence[Device], copy: bool
+) -> Callable[[np.ndarray], jax.Array]:
+    """`assemble` for the parts of a NumPy array, if batched transfers are on. It runs per leaf."""
+    put = BATCHED_TRANSFERS.private.put
+    return lambda x: put(aval, sharding, [x[i] for i in indices], devices, True, copy)
+
+
+def send_all(arrays: Sequence[jax.Array], shardings: Sequence[Sharding]) -> list[jax.Array]:
+    """Each array's n-th shard to the n-th device of its sharding, if batched transfers are on."""
+    private = BATCHED_TRANSFERS.private
+    devices = [sharding._internal_device_list for sharding in shardings]
+    return private.copy_all(arrays, devices, shardings, [private.reuse_input] * len(arrays))
+
+
 def assemble_in_place(
     aval: Aval, sharding: Sharding, shards: Sequence[Value], devices: Sequence[Device]
 ) -> jax.Array:
@@ -105,18 +125,20 @@ def reshard(value: Value, sharding: Sharding) -> jax.Array:
     if BATCHED_TRANSFERS.on:
         return _reshard(value, sharding)
     with guards.implicit(), tracing.eagerly():
-        if is_array(value) and _is_bound_to_its_mesh(value, sharding):
-            return _typed_like(jax.device_put(np.array(value), sharding), value)
-        return jax.device_put(value, sharding)
+        return (_put_array if is_array(value) else jax.device_put)(value, sharding)
 
 
-def _is_bound_to_its_mesh(array: jax.Array, target: Sharding) -> bool:
-    """Whether `jax.device_put` would keep the mesh in its type, or run a collective to move it."""
+def _put_array(array: jax.Array, target: Sharding) -> jax.Array:
+    """`jax.device_put` would keep an explicit mesh in the type, and rearrange by a collective."""
     source = array.sharding
-    if "Explicit" in str(getattr(getattr(source, "mesh", None), "axis_types", "")):
-        return True
-    is_rearranged = source.device_set == target.device_set and source.num_devices > 1
-    return is_rearranged and not source.is_equivalent_to(target, array.ndim)
+    has_same_devices = source.device_set == target.device_set
+    is_in_place = has_same_devices and source.is_equivalent_to(target, array.ndim)
+    is_rearranged = has_same_devices and source.num_devices > 1 and not is_in_place
+    if not (is_rearranged or has_explicit_axes(source)):
+        return jax.device_put(array, target)
+    if is_in_place:
+        return _joined(array.aval, target, all_shards(array))
+    return _typed_like(jax.device_put(np.array(array), target), array)
 
 
 def _reshard(value: Value, sharding: Sharding) -> jax.Array:
@@ -208,4 +230,8 @@ def _transfers() -> bool:
     aval, shards = jax.core.ShapedArray(rows.shape, rows.dtype), list(rows[:, None])
     sent = BATCHED_TRANSFERS.private.put(aval, sharding, shards, devices, True, False)
     moved = _reshard(jax.device_put(rows, devices[-1]), sharding)
-    return all(x.sharding == sharding and np.array_equal(x, rows) for x in (sent, moved))
+    backwards = sharding.update(mesh=jax.sharding.Mesh(devices[::-1], ("x",)))
+    (turned,) = send_all([jax.device_put(rows, backwards)], [sharding])
+    arrays = sent, moved, turned
+    is_placed = all([s.device for s in x.addressable_shards] == devices for x in arrays)
+    return is_placed and all(x.sharding == sharding and np.array_equal(x, rows) for x in arrays)

@@ -31,9 +31,10 @@ SHARD_ACCESS = Extra(
 )
 BATCHED_TRANSFERS = Extra(
     "batched-transfers",
-    "sends all the shards of an array in one step",
+    "sends all the shards of an array, or of many, in one step",
     without="`jax.device_put` moves them",
     put="lib:xla_client.batched_device_put",
+    copy_all="lib:xla_client.batched_copy_array_to_devices_with_sharding",
     shard_args="interpreters.pxla:shard_args",
     reuse_input="lib:xla_client.ArrayCopySemantics.REUSE_INPUT",
 )

@@ -7,17 +7,18 @@ import collections
 import jax
 
 from pmap_compat._arrays import provenance
-from pmap_compat._arrays.layout import has_explicit_axes, is_row_sharding, row_sharding
+from pmap_compat._arrays.layout import is_row_sharding, row_sharding
 from pmap_compat._arrays.leaves import is_concrete
 from pmap_compat._arrays.transfer import equivalent
 from pmap_compat._errors import DeviceCountError
 from pmap_compat._events import emit
 from pmap_compat._jax import pairing, tracing
+from pmap_compat._jax.buffers import has_explicit_axes
 from pmap_compat._jax.types import Sharding, Value
 from pmap_compat._map import placement, survey
 from pmap_compat._map.arguments import Arguments
+from pmap_compat._map.moves import survives_donation
 from pmap_compat._map.options import Options
-from pmap_compat._map.program import survives_donation
 from pmap_compat._map.tracing import Trace, running_maps
 
 

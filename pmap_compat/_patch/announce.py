@@ -12,10 +12,10 @@ from jax.extend.core import jaxpr_as_fun
 
 from pmap_compat import _events
 from pmap_compat._arrays import provenance
-from pmap_compat._arrays.layout import has_explicit_axes
 from pmap_compat._arrays.leaves import is_concrete, is_key, is_output
 from pmap_compat._arrays.transfer import equivalent
 from pmap_compat._jax import hooks
+from pmap_compat._jax.buffers import has_explicit_axes
 from pmap_compat._jax.types import Jaxpr, Sharding
 
 _stock_results: weakref.WeakKeyDictionary[Jaxpr, dict[Any, list[Sharding | None]]]

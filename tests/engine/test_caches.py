@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from pmap_compat import pmap, replicate
+from pmap_compat._arrays import transfer
+from pmap_compat._jax import buffers
 from pmap_compat._jax.table import CALL_CACHE
-from pmap_compat._map import program
 from pmap_compat._map.call import Calls
 from tests.support import (
     ROOT,
@@ -78,7 +79,8 @@ def test_warm_calls_stay_out_of_python(monkeypatch):
 
 def test_results_need_no_placing_when_the_function_is_wrapped_anew(monkeypatch):
     state = pmap(jnp.negative)(ramp(4, 7))
-    monkeypatch.setattr(program, "place", None)
+    monkeypatch.setattr(transfer, "place", None)
+    monkeypatch.setattr(buffers, "send_all", None)
     assert_close(pmap(jnp.negative)(state), ramp(4, 7))
 
 
