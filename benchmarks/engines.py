@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -82,6 +83,27 @@ class Automatic(Floor):
     """Plain `jit` over a sharded batch, with the collectives left to the compiler."""
 
 
+class Runtime(Floor):
+    """The floor, given inputs that the runtime's own calls have moved, with no Python between.
+
+    Whatever moves the same shards through today's runtime takes at least this long.
+    """
+
+    def sender(self, tree: Any, rows: int) -> Callable[[], Any]:
+        """Moves `tree` to the first `rows` devices. All that can be prepared is prepared here."""
+        from pmap_compat._jax.table import BATCHED_TRANSFERS
+
+        runtime, sharding = BATCHED_TRANSFERS.private, rows_on(rows)
+        leaves, structure = jax.tree.flatten(tree)
+        if isinstance(leaves[0], np.ndarray):
+            devices = jax.devices()[:rows]
+            parts = [(jax.typeof(x), sharding, np.split(x, rows), devices) for x in leaves]
+            return lambda: structure.unflatten(itertools.starmap(runtime.put, parts))
+        how = sharding._internal_device_list, sharding, runtime.reuse_input
+        columns = [[x] * len(leaves) for x in how]
+        return lambda: structure.unflatten(runtime.copy_all(leaves, *columns))
+
+
 ENGINES = {
     "legacy": Legacy,
     "stock": Stock,
@@ -89,4 +111,5 @@ ENGINES = {
     "install": Legacy,
     "floor": Floor,
     "jit": Automatic,
+    "runtime": Runtime,
 }

@@ -1,6 +1,9 @@
 """A fed-back call on several processes: pmap_compat, stock `jax.pmap`, and a global `shard_map`.
 
 python -m benchmarks.processes
+
+"relabelled" is the global call, followed by the runtime's own call that makes each result a local
+array. Whatever returns local arrays takes at least that long.
 """
 
 from __future__ import annotations
@@ -15,9 +18,10 @@ import jax
 import numpy as np
 
 import pmap_compat
+from pmap_compat._jax import buffers
 from tests.processes import cluster
 
-ROUNDS, CALLS = 15, 10
+ROUNDS, CALLS = 75, 10
 SIZES = [(2, 2, 10), (2, 2, 100), (4, 1, 100)]  # processes, devices each, leaves
 
 
@@ -32,31 +36,45 @@ def measure(leaves: int) -> None:
     tree = {f"p{i}": np.ones((rows, 16), np.float32) for i in range(leaves)}
     first = pmap_compat.sharding.FIRST_DIM
     specs = {"in_specs": first.spec, "out_specs": first.spec, "check_vma": False}
+    on_global = jax.jit(jax.shard_map(step, mesh=first.mesh, **specs))
+    ours, whole = pmap_compat.pmap(step, "devices"), pmap_compat.to_global(tree)
+    model = ours(tree)["p0"]
+    to_local = buffers.relabeller(model.aval, model.sharding)
+
+    def relabelled(state: Any) -> Any:
+        state = on_global(state)
+        list(map(to_local, state.values()))
+        return state
+
     functions = {
-        "compat": pmap_compat.pmap(step, "devices"),
+        "compat": ours,
         "stock": jax.pmap(step, "devices"),
-        "global": jax.jit(jax.shard_map(step, mesh=first.mesh, **specs)),
+        "global": on_global,
+        "relabelled": relabelled,
     }
-    states = {"compat": tree, "stock": tree, "global": pmap_compat.to_global(tree)}
-    seconds: dict[str, list[float]] = {name: [] for name in functions}
-    for _ in range(ROUNDS + 1):
-        for name, function in functions.items():
+    states = {"compat": tree, "stock": tree, "global": whole, "relabelled": whole}
+    names = list(functions)
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    for number in range(ROUNDS + 1):
+        turn = number % len(names)
+        for name in names[turn:] + names[:turn]:
             state, start = states[name], time.perf_counter()
             for _ in range(CALLS):
-                state = function(state)
+                state = functions[name](state)
             states[name] = jax.block_until_ready(state)
-            seconds[name].append((time.perf_counter() - start) / CALLS)
+            if number:  # The first round compiles.
+                seconds[name].append((time.perf_counter() - start) / CALLS)
     values = [np.asarray(state["p1"].addressable_data(0)) for state in states.values()]
     np.testing.assert_allclose(values, [values[0]] * len(values), rtol=1e-5)
-    ours = seconds["compat"][1:]
-    ratios = {
-        name: statistics.median(a / b for a, b in zip(ours, seconds[name][1:]))
-        for name in ("stock", "global")
-    }
+
+    def ratio(name: str, reference: str) -> float:
+        return statistics.median(a / b for a, b in zip(seconds[name], seconds[reference]))
+
     print(
         f"\n{jax.process_count()} x {rows} devices, {leaves} leaves: "
-        f"{statistics.median(ours) * 1e3:.2f} ms, {ratios['stock']:.2f} x stock, "
-        f"{ratios['global']:.2f} x global"
+        f"{statistics.median(seconds['compat']) * 1e3:.2f} ms, "
+        f"{ratio('compat', 'stock'):.2f} x stock, {ratio('compat', 'global'):.2f} x global; "
+        f"relabelled {ratio('relabelled', 'global'):.2f} x global"
     )
 
 

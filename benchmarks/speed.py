@@ -37,6 +37,7 @@ def _unedited(label: str, workload: str, target: float | None = None, rounds: in
 
 
 _ALL = "legacy stock compat floor"
+_MOVED = "legacy compat runtime"
 _NO_STOCK = "legacy install"  # So many pending collectives deadlock stock JAX before 0.12.
 CASES = [
     Case("warm call, 1 device, 1 leaf", "one_leaf", "floor", _ALL, 1.25),
@@ -44,9 +45,9 @@ CASES = [
     Case("alternating signatures", "alternating", "floor", _ALL, rounds=11),
     Case("static and keyword arguments", "static_and_keyword", "floor", _ALL, rounds=11),
     Case("a Python scalar argument", "scalar_argument", "legacy", "legacy stock compat", rounds=11),
-    Case("NumPy inputs", "numpy_inputs", "legacy", "legacy stock compat", 1.25),
+    Case("NumPy inputs", "numpy_inputs", "legacy", f"{_MOVED} stock", 1.25, rounds=75),
     Case("inputs on one device", "one_device_inputs", "legacy", "legacy stock compat", rounds=11),
-    Case("inputs on reversed devices", "reversed_inputs", "legacy", "legacy compat", 1.2),
+    Case("inputs on reversed devices", "reversed_inputs", "legacy", _MOVED, 1.2, rounds=75),
     Case("pmap(f)(x) built anew", "wrapped_anew", "legacy", "legacy stock compat", rounds=11),
     Case("pmean of the tree", "mean_of_tree", "legacy", "legacy stock compat", 0.5, rounds=15),
     Case("replicate", "replicate", "legacy", "legacy stock compat", 0.40, rounds=11),
@@ -72,7 +73,8 @@ CASES = [
 def without_legacy(cases: list[Case]) -> list[Case]:
     def against_stock(case: Case) -> Case:
         reference = case.reference.replace("legacy", "stock")
-        engines = "stock " + case.engines.removeprefix("legacy ").replace("stock ", "")
+        others = [name for name in case.engines.split() if name not in ("legacy", "stock")]
+        engines = " ".join(["stock", *others])
         return case._replace(engines=engines, reference=reference, target=None)
 
     return [against_stock(c) for c in cases if not c.workload.startswith(("nested", "reversed"))]
@@ -127,6 +129,8 @@ def summary(result: dict[str, Any]) -> str:
         line += f" {'within' if median <= result['target'] else 'ABOVE'} {result['target']:.2f}"
     times = (f"{name} {own['seconds'][1] * 1e3:.3g}" for name, own in engines.items())
     line = f"{line:72} ms: {', '.join(times)}"
+    if runtime := engines.get("runtime"):
+        line += f"; the runtime alone {runtime['ratio'][1]:.2f} x"
     if peak := engines[result["ours"]]["peak_bytes"]:
         line += f"; peak memory {peak / engines[result['reference']]['peak_bytes']:.2f} x"
     return line

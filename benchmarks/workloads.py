@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pmap_compat
-from benchmarks.engines import Automatic, Floor, rows_on
+from benchmarks.engines import Automatic, Floor, Runtime, rows_on
 
 DEVICES, LEAVES = min(8, jax.device_count()), 100
 
@@ -55,8 +55,16 @@ def fed_back(engine: Any, leaves: int = LEAVES, rows: int = DEVICES) -> Task:
     return _repeated(step, step(host_tree(rows, leaves=leaves)), 30)
 
 
+def _on_inputs_elsewhere(engine: Any, tree: Any) -> Task:
+    step = engine.pmap(increment, DEVICES)
+    if isinstance(engine, Runtime):
+        send = engine.sender(tree, DEVICES)
+        return _repeated(lambda _: step(send()), tree, 10, feed_back=False)
+    return _repeated(step, tree, 10, feed_back=False)
+
+
 def numpy_inputs(engine: Any) -> Task:
-    return _repeated(engine.pmap(increment, DEVICES), host_tree(DEVICES), 10, feed_back=False)
+    return _on_inputs_elsewhere(engine, host_tree(DEVICES))
 
 
 def one_device_inputs(engine: Any) -> Task:
@@ -65,8 +73,8 @@ def one_device_inputs(engine: Any) -> Task:
 
 
 def reversed_inputs(engine: Any) -> Task:
-    tree = engine.pmap(increment, DEVICES, devices=jax.devices()[::-1])(host_tree(DEVICES))
-    return _repeated(engine.pmap(increment, DEVICES), tree, 3, feed_back=False)
+    maker = pmap_compat.pmap(increment, devices=jax.devices()[::-1])  # On 0.7.2, legacy's own.
+    return _on_inputs_elsewhere(engine, maker(host_tree(DEVICES)))
 
 
 def alternating(engine: Any) -> Task:
