@@ -31,10 +31,10 @@ def plain():
 
 
 def remove(need, alias, monkeypatch):
-    monkeypatch.setattr(need.private, alias, None)
     if isinstance(need, extras.Extra):
         assert need.on
         monkeypatch.delitem(vars(need), "on")
+    monkeypatch.setattr(need.private, alias, None)
 
 
 @each_extra
@@ -64,15 +64,15 @@ def test_install_does_the_rest_without_any_of_a_hooks_names(need, alias, monkeyp
 
 
 def test_on_an_untested_jax_extras_that_fail_are_left_out_with_one_warning(monkeypatch):
+    for extra in extras.ALL:  # First, since an extra that has not been used yet is decided here.
+        monkeypatch.setitem(vars(extra), "on", extra.on)
+        del extra.on
     monkeypatch.setattr(_jax, "NEWEST_TESTED", (0, 0))
     monkeypatch.setattr(extras, "_warned", False)
     monkeypatch.setattr(
         table.CALL_CACHE.private, "function", lambda *args: lambda *_: {"y": ramp(2)}
     )
     monkeypatch.setattr(table.BATCHED_TRANSFERS.private, "put", lambda: None)
-    for extra in extras.ALL:
-        monkeypatch.setitem(vars(extra), "on", extra.on)
-        del extra.on
     jax.clear_caches()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
