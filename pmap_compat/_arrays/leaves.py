@@ -54,9 +54,12 @@ class Leaves:
         self._tree, self._caller, self._argument = tree, caller, argument
         self.originals, self.structure = jax.tree_util.tree_flatten(tree)
         self.data = list(self.originals)
-        self._keys = [i for i, leaf in enumerate(self.data) if is_key(leaf)]
+        self._keys = []
         for i, leaf in enumerate(self.data):
-            if is_concrete(leaf) and leaf.is_deleted():
+            is_array = IS_ARRAY_TYPE[type(leaf)]
+            if not is_array and is_key(leaf):
+                self._keys.append(i)
+            if (is_array or is_concrete(leaf)) and leaf.is_deleted():
                 raise DeletedArgumentError(
                     f"{caller}: {self.name(i)} ({describe(leaf)}) has been deleted or donated. Use "
                     "the result of the call that took it, or do this before that call."

@@ -108,8 +108,7 @@ def shard_reader(sharding: Sharding, aval: Aval, position: int) -> Callable[[Any
     if position or not is_row_sharding(sharding) or sharding.num_devices == 1 or aval.size == 0:
         return lambda x: buffers.shard_at(x, position)
     shard_aval = plain_aval(sharding.shard_shape(aval.shape), aval.dtype, aval.weak_type)
-    replicated = sharding.update(spec=PartitionSpec())
-    return lambda x: buffers.first_shard(x, shard_aval, replicated)
+    return buffers.first_shard_reader(shard_aval, sharding.update(spec=PartitionSpec()))
 
 
 def _from_host(row: Value) -> Value:

@@ -41,19 +41,21 @@ def all_shards(array: Any) -> list[jax.Array]:
     return array._arrays if SHARD_ACCESS.on else [s.data for s in array.addressable_shards]
 
 
-def first_shard(array: jax.Array, shard_aval: Aval, replicated: Sharding) -> jax.Array:
-    """Shard 0, without making an array of every other one: half the cost on 8 devices.
+def first_shard_reader(shard_aval: Aval, replicated: Sharding) -> Callable[[Any], jax.Array]:
+    """Reads shard 0 without making an array of every other one: half the cost on 8 devices.
 
     `replicated` is a replicated sharding over the same devices, in the same order.
     """
-    return _first_shard(array, shard_aval, replicated) if SHARD_ACCESS.on else shard_at(array, 0)
+    if SHARD_ACCESS.on:
+        return _first_shard_reader(shard_aval, replicated)
+    return lambda x: shard_at(x, 0)
 
 
-def _first_shard(array: jax.Array, shard_aval: Aval, replicated: Sharding) -> jax.Array:
-    private = SHARD_ACCESS.private
+def _first_shard_reader(shard_aval: Aval, replicated: Sharding) -> Callable[[Any], jax.Array]:
+    any_shard, relabel = SHARD_ACCESS.private.any_shard, SHARD_ACCESS.private.relabel
     if VERSION >= (0, 12):  # These releases check that the array is replicated.
-        array = private.relabel(array, shard_aval, replicated)
-    return private.any_shard(array)
+        return lambda x: any_shard(relabel(x, shard_aval, replicated))
+    return any_shard
 
 
 def single_device_sharding(device: Device) -> Sharding:
@@ -216,7 +218,7 @@ def _reads_and_relabels() -> bool:
     rows, sharding, devices = _sample()
     x: Any = jax.device_put(rows, sharding)
     flat = jax.core.ShapedArray((1, 3), rows.dtype)
-    first = _first_shard(x, flat, sharding.update(spec=jax.sharding.PartitionSpec()))
+    first = _first_shard_reader(flat, sharding.update(spec=jax.sharding.PartitionSpec()))(x)
     free = _from_buffers(flat, x._arrays[-1].sharding, [x._arrays[-1]], committed=False)
     again = SHARD_ACCESS.private.relabel(x, x.aval, sharding)
     is_placed = not free.committed and free.devices() == {devices[-1]}

@@ -126,9 +126,15 @@ def _leaves_the_mesh() -> bool:
         return inside.empty and jax.sharding.get_mesh() == mesh
 
 
-@contextlib.contextmanager
-def eagerly() -> Iterator[None]:
+def eagerly() -> contextlib.AbstractContextManager[None]:
     """Run our own small programs at once, whatever the caller is in the middle of."""
+    if current_trace() is not _EVALUATION or has_mesh_context() or jax.config.jax_disable_jit:
+        return _made_eager()
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _made_eager() -> Iterator[None]:
     with without_mesh(), jax.core.eval_context(), jax.disable_jit(False):
         yield
 

@@ -103,16 +103,16 @@ class Arguments:
         """Refuse what the runtime would refuse only after starting on some of the devices."""
         first_use: dict[int, int] = {}
         for i, leaf in enumerate(self.leaves):
-            if not is_concrete(leaf):
+            if not (IS_ARRAY_TYPE[type(leaf)] or is_concrete(leaf)):
                 continue
             if leaf.is_deleted():
                 raise DeletedArgumentError(
                     f"pmap: {self.described(i)} has been deleted or donated. Pass the result of "
                     "the call that took it, or copy it before donating it."
                 )
-            other = first_use.setdefault(id(leaf), i)
-            is_donated = donated and (donated[i] or donated[other])
-            if other != i and is_donated and is_row_sharding(leaf.sharding):
+            if not donated or (other := first_use.setdefault(id(leaf), i)) == i:
+                continue
+            if (donated[i] or donated[other]) and is_row_sharding(leaf.sharding):
                 raise DeletedArgumentError(
                     f"pmap: {self.name(other)} and {self.name(i)} are the same array, and it is "
                     "donated. Pass a copy, made with jnp.copy, as one of them."

@@ -8,8 +8,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-
 from pmap_compat import _events, _observers
 from pmap_compat._arrays.transfer import place
 from pmap_compat._jax import call_cache, tracing
@@ -19,7 +17,7 @@ from pmap_compat._map import announce, eager, rules
 from pmap_compat._map.arguments import Arguments
 from pmap_compat._map.options import Options
 from pmap_compat._map.program import Program, compiled_program
-from pmap_compat._map.tracing import Row, Trace, Traces, function_name
+from pmap_compat._map.tracing import Row, Trace, Traces, function_name, keeps_arguments
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
@@ -35,6 +33,7 @@ class Calls:
         self.map, self.options = map, options
         self.programs: weakref.WeakSet[Program] = weakref.WeakSet()  # those that it has run
         self.static, self.donated = options.static, options.donated  # positions in a call
+        self.needs_screening = self.spans_processes = False  # true of any of its programs
 
     @functools.cached_property
     def traces(self) -> Traces:
@@ -47,7 +46,7 @@ class Calls:
     def prepare(self, row: Row) -> tuple[Trace, Program | None]:
         """The trace, and its program unless a transformation takes the call."""
         trace = self.traces.get(row)
-        if jax.config.jax_debug_nans:  # Whoever debugs wants to look at the arguments afterwards.
+        if keeps_arguments():
             trace = trace._replace(donated=())
         if trace.body.captured or not tracing.is_top_level():
             return trace, None
@@ -57,7 +56,7 @@ class Calls:
         return eager.applies()
 
     def can_repeat(self, args: Args) -> bool:
-        return not (self.donated and jax.config.jax_debug_nans)
+        return not (self.donated and keeps_arguments())
 
     def call(self, /, *args: Any, **kwargs: Any) -> PyTree:
         return self.miss(args, kwargs, wants_shortcut=False)[0]
@@ -90,11 +89,19 @@ class Calls:
             with body.backed_by(row):
                 return structure.unflatten(rules.bind(body, arguments.leaves, donated)), None
         arguments.check_buffers(donated)
-        self.programs.add(program)
+        self._note(program)
         results = program(arguments.leaves)
         if wants_shortcut:
             shortcut = program.shortcut(arguments.leaves, results, structure)
         return structure.unflatten(results), shortcut
+
+    def _note(self, program: Program) -> None:
+        """As flags, since one thread cannot go through `programs` while another adds to it."""
+        self.programs.add(program)
+        if program.needs_screening:
+            self.needs_screening = True
+        if program.spans_processes:
+            self.spans_processes = True
 
 
 class Entry:
@@ -111,8 +118,11 @@ class Entry:
 
         def miss(*args: Any, **kwargs: Any) -> tuple[PyTree, call_cache.Shortcut]:
             result, shortcut = calls.miss(args, kwargs, calls.can_repeat(args))
-            if shortcut and (entry := owner()) and any(p.needs_screening for p in calls.programs):
-                entry._guard(screens=True)
+            if entry := owner():
+                if shortcut and calls.needs_screening:
+                    entry._guard(screens=True)
+                elif calls.spans_processes:
+                    entry.call = calls.call  # The cache would look at every leaf, and then miss.
             return result, shortcut
 
         self.call = calls.call
@@ -141,7 +151,7 @@ def _guarded_call(
     calls: Calls, cached: Callable[..., PyTree], screens: bool, /, *args: Any, **kwargs: Any
 ) -> PyTree:
     """Keep from the cache the calls that it would get wrong."""
-    if (calls.donated and jax.config.jax_debug_nans) or (
+    if (calls.donated and keeps_arguments()) or (
         screens and call_cache.misuses_donation(args, kwargs, calls.donated)
     ):
         return calls.call(*args, **kwargs)

@@ -22,36 +22,50 @@ from pmap_compat._jax.types import Sharding, Value
 from pmap_compat._map import lowering, placement
 from pmap_compat._map.body import Body
 
+_UNSEEN = object()
+
 
 class Inputs:
     """Takes this process's arguments to where the executable reads them."""
 
     def __init__(self, body: Body, donated: Sequence[bool]) -> None:
         where = placement.of(body)
-        self._axes, self._donated = body.in_axes, [i for i, flag in enumerate(donated) if flag]
+        self._axes, self._donated = body.in_axes, donated or [False] * len(body.in_axes)
         self.shardings = [_local_sharding(where, axis) for axis in body.in_axes]
         self.padding = Padding(where) if where.local_slots.is_padded else None
+        # For each argument, the memory layout of one that could stay as it was.
+        self._good_layouts: list[object] = [_UNSEEN] * len(body.in_axes)
 
     def placed(self, leaves: Sequence[Value]) -> list[Value]:
-        leaves = [x if getattr(x, "is_fully_addressable", True) else _own_copy(x) for x in leaves]
-        if self.padding:
-            leaves = list(map(self.padding.add, leaves, self._axes))
-        placed = place_all(leaves, self.shardings)
-        for i in self._survivors(leaves):
-            placed[i] = on_raw_data(lambda data: jax.device_put(data, may_alias=False), placed[i])
+        placed, wanted = list(leaves), zip(leaves, self.shardings, self._good_layouts)
+        unsure = {
+            i: self._with_slots(_local(x), i)
+            for i, (x, sharding, layout) in enumerate(wanted)
+            if not buffers.IS_ARRAY_TYPE[type(x)]
+            or x.sharding is not sharding
+            or buffers.memory_layout(x) != layout
+        }
+        moved = place_all(list(unsure.values()), [self.shardings[i] for i in unsure])
+        for i, x in zip(unsure, moved):
+            if self._donated[i] and self._survives(unsure[i], i):
+                x = on_raw_data(lambda data: jax.device_put(data, may_alias=False), x)
+            elif x is leaves[i] and buffers.is_array(x):
+                self._good_layouts[i] = buffers.memory_layout(x)
+            placed[i] = x
         return placed
 
     def need_no_care(self, leaves: Sequence[Value]) -> bool:
         """Whether the call cache would place these as `placed` does."""
-        return all(map(_needs_no_care, leaves, self.shardings)) and not self._survivors(leaves)
+        return all(
+            _needs_no_care(x, self.shardings[i]) and not (self._donated[i] and self._survives(x, i))
+            for i, x in enumerate(leaves)
+        )
 
-    def _survivors(self, leaves: Sequence[Value]) -> list[int]:
-        return [
-            i
-            for i in self._donated
-            if is_concrete(x := leaves[i])
-            and survives_donation(x, self._axes[i], self.shardings[i])
-        ]
+    def _with_slots(self, x: Value, i: int) -> Value:
+        return self.padding.add(x, self._axes[i]) if self.padding else x
+
+    def _survives(self, x: Value, i: int) -> bool:
+        return is_concrete(x) and survives_donation(x, self._axes[i], self.shardings[i])
 
 
 class Padding:
@@ -101,7 +115,9 @@ def _local_sharding(where: placement.Placement, axis: int | None) -> Sharding:
     return row_sharding(where.local_devices, axis, where.spread.copies)
 
 
-def _own_copy(x: jax.Array) -> jax.Array:
+def _local(x: Value) -> Value:
+    if type(x) is np.ndarray or not is_concrete(x) or x.is_fully_addressable:
+        return x
     if not x.is_fully_replicated:
         raise ValueError(
             f"pmap takes each process's own rows, but got a global array of shape {x.shape} that "

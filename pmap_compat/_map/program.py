@@ -75,6 +75,7 @@ class Program:
         self._waits = has_collectives and pacing.pending_collectives_can_deadlock(
             where.local_devices
         )
+        self.spans_processes = where.spans_processes
         self._is_repeatable = not (where.spans_processes or is_padded or self._empty_results)
         self._has_run = False
         self._shortcut: call_cache.Shortcut = None

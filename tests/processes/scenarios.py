@@ -209,6 +209,9 @@ def check_an_input_with_its_own_memory_layout():
     x, f = ramp(4, 2, 3), pmap(plus_total, "i")
     transposed = Format(Layout((0, 2, 1)), f(mine(x)).sharding)
     assert_close(f(jax.device_put(mine(x), transposed)), mine(x + x.sum(0)))
+    in_place = f(mine(x))
+    twice = jax.device_get(f(in_place))  # Now it knows a layout that needs no care.
+    assert_close(f(jax.device_put(in_place, transposed)), twice)
 
 
 def check_explain_writes_the_conversions():
