@@ -256,5 +256,6 @@ def benchmark(session: nox.Session, jax: str) -> None:
     install(session, jax, "matplotlib", *FLAX[jax])
     options = "--legacy", legacy_python(session, *FLAX[LEGACY]), "--out", "build/benchmarks"
     session.run("python", "-m", "benchmarks.speed", *options, *session.posargs)
-    for module in ("processes", "memory", "growth", "as_pmap")[: 4 if jax == "0.12.1" else 1]:
+    on_the_newest = ("extras", "memory", "growth", "as_pmap") if jax == "0.12.1" else ()
+    for module in ("processes", *on_the_newest):
         session.run("python", "-m", f"benchmarks.{module}")

@@ -83,11 +83,22 @@ class Automatic(Floor):
     """Plain `jit` over a sharded batch, with the collectives left to the compiler."""
 
 
-class Runtime(Floor):
-    """The floor, given inputs that the runtime's own calls have moved, with no Python between.
+@jax.jit
+def _squeeze_all(shards: list[jax.Array]) -> list[jax.Array]:
+    return [x.squeeze(0) for x in shards]
 
-    Whatever moves the same shards through today's runtime takes at least this long.
-    """
+
+class Runtime(Floor):
+    """The floor, with shards moved and read by the runtime's own calls, and nothing checked."""
+
+    def unreplicate(self, tree: Any) -> Any:
+        """For leaves of one type."""
+        from pmap_compat._jax.buffers import first_shard_reader
+
+        leaves, structure = jax.tree.flatten(tree)
+        shard = jax.core.ShapedArray((1, *leaves[0].shape[1:]), leaves[0].dtype)
+        read = first_shard_reader(shard, leaves[0].sharding.update(spec=P()))
+        return structure.unflatten(_squeeze_all(list(map(read, leaves))))
 
     def sender(self, tree: Any, rows: int) -> Callable[[], Any]:
         """Moves `tree` to the first `rows` devices. All that can be prepared is prepared here."""
@@ -109,6 +120,7 @@ ENGINES = {
     "stock": Stock,
     "compat": Compat,
     "install": Legacy,
+    "without": Legacy,  # under `install()`, with one extra off
     "floor": Floor,
     "jit": Automatic,
     "runtime": Runtime,

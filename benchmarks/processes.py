@@ -3,7 +3,8 @@
 python -m benchmarks.processes
 
 "relabelled" is the global call, followed by the runtime's own call that makes each result a local
-array. Whatever returns local arrays takes at least that long.
+array. Where pending collectives can deadlock the runtime, it also waits for its result. Whatever
+returns local arrays safely takes at least that long.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import jax
 import numpy as np
 
 import pmap_compat
-from pmap_compat._jax import buffers
+from pmap_compat._jax import buffers, pacing
 from tests.processes import cluster
 
 ROUNDS, CALLS = 75, 10
@@ -40,10 +41,13 @@ def measure(leaves: int) -> None:
     ours, whole = pmap_compat.pmap(step, "devices"), pmap_compat.to_global(tree)
     model = ours(tree)["p0"]
     to_local = buffers.relabeller(model.aval, model.sharding)
+    waits = pacing.pending_collectives_can_deadlock(jax.local_devices())
 
     def relabelled(state: Any) -> Any:
         state = on_global(state)
-        list(map(to_local, state.values()))
+        local = list(map(to_local, state.values()))
+        if waits:
+            pacing.wait_for_launch(local)
         return state
 
     functions = {

@@ -37,7 +37,7 @@ def _unedited(label: str, workload: str, target: float | None = None, rounds: in
 
 
 _ALL = "legacy stock compat floor"
-_MOVED = "legacy compat runtime"
+_WITH_RUNTIME = "legacy compat runtime"
 _NO_STOCK = "legacy install"  # So many pending collectives deadlock stock JAX before 0.12.
 CASES = [
     Case("warm call, 1 device, 1 leaf", "one_leaf", "floor", _ALL, 1.25),
@@ -45,13 +45,13 @@ CASES = [
     Case("alternating signatures", "alternating", "floor", _ALL, rounds=11),
     Case("static and keyword arguments", "static_and_keyword", "floor", _ALL, rounds=11),
     Case("a Python scalar argument", "scalar_argument", "legacy", "legacy stock compat", rounds=11),
-    Case("NumPy inputs", "numpy_inputs", "legacy", f"{_MOVED} stock", 1.25, rounds=75),
+    Case("NumPy inputs", "numpy_inputs", "legacy", f"{_WITH_RUNTIME} stock", 1.25, rounds=75),
     Case("inputs on one device", "one_device_inputs", "legacy", "legacy stock compat", rounds=11),
-    Case("inputs on reversed devices", "reversed_inputs", "legacy", _MOVED, 1.2, rounds=75),
+    Case("inputs on reversed devices", "reversed_inputs", "legacy", _WITH_RUNTIME, 1.2, rounds=75),
     Case("pmap(f)(x) built anew", "wrapped_anew", "legacy", "legacy stock compat", rounds=11),
     Case("pmean of the tree", "mean_of_tree", "legacy", "legacy stock compat", 0.5, rounds=15),
     Case("replicate", "replicate", "legacy", "legacy stock compat", 0.40, rounds=11),
-    Case("unreplicate", "unreplicate", "legacy", "legacy compat", 0.33, rounds=51),
+    Case("unreplicate", "unreplicate", "legacy", _WITH_RUNTIME, 0.33, rounds=75),
     _unedited("x[0]", "unreplicate", 1.0, rounds=11),
     Case("x[-1]", "last_row", "legacy", _NO_STOCK, 0.5, "install", rounds=15),
     _unedited("x[:, 0]", "first_column", rounds=11),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import faulthandler
 import functools
 import gc
@@ -17,7 +18,12 @@ SECONDS_PER_REQUEST = 600
 
 class Worker:
     def __init__(
-        self, python: str, devices: int = 8, install: bool = False, platform: str = "cpu"
+        self,
+        python: str,
+        devices: int = 8,
+        install: bool = False,
+        platform: str = "cpu",
+        without: str = "",
     ) -> None:
         settings = {
             "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}",
@@ -25,7 +31,7 @@ class Worker:
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # The workers share an accelerator.
         }
         self._process = subprocess.Popen(
-            [python, "-m", "benchmarks.worker", *["--install"] * install],
+            [python, "-m", "benchmarks.worker", f"--without={without}", *["--install"] * install],
             env=os.environ | settings,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -79,7 +85,15 @@ def serve() -> None:
 
 
 if __name__ == "__main__":
-    if "--install" in sys.argv:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--install", action="store_true")
+    parser.add_argument("--without", help="the name of an extra to switch off")
+    args = parser.parse_args()
+    if args.without:
+        from pmap_compat._jax import extras, table  # noqa: F401  # The table declares them.
+
+        next(extra for extra in extras.ALL if extra.name == args.without).on = False
+    if args.install:
         import pmap_compat
 
         pmap_compat.install()
