@@ -29,20 +29,20 @@ LEGACY = "0.7.2"
 # Every release that has today's pmap engine.
 RELEASES = [
     *("0.8.0", "0.8.1", "0.8.2", "0.8.3", "0.9.0", "0.9.0.1", "0.9.1", "0.9.2"),
-    *("0.10.0", "0.10.1", "0.10.2", "0.11.0", "0.11.1", "0.11.2", "0.12.0", "0.12.1"),
+    *("0.10.0", "0.10.1", "0.10.2", "0.11.0", "0.11.1", "0.11.2", "0.12.0", "0.12.1", "0.12.2"),
 ]
 SHORT_SUITE = "tests/engine/test_any_backend.py", "tests/engine/test_beyond_legacy.py"
 PLAIN = {"PMAP_COMPAT_PLAIN": "1"}
 FLAX = {
     LEGACY: ["flax==0.11.2", "optax==0.2.6", "orbax-checkpoint==0.11.25", "numpy==2.3.5"],
-    "0.12.1": ["flax==0.12.12", "optax==0.2.9", "orbax-checkpoint==0.12.13"],
+    "0.12.2": ["flax==0.12.12", "optax==0.2.9", "orbax-checkpoint==0.12.13"],
 }
 FLAX["0.10.2"] = FLAX[LEGACY]
 EXAMPLE = str(ROOT / "examples/legacy_classifier.py")
 LIBRARIES = {
     "0.10.2": "flax==0.11.2 optax==0.2.6 brax==0.13.0 mujoco==3.3.6 mujoco-mjx==3.3.6 "
     "numpyro==0.19.0 orbax-checkpoint==0.11.25 numpy==2.3.5",
-    "0.12.1": "flax==0.12.12 optax==0.2.9 brax==0.14.2 numpyro==0.22.0 orbax-checkpoint==0.12.13",
+    "0.12.2": "flax==0.12.12 optax==0.2.9 brax==0.14.2 numpyro==0.22.0 orbax-checkpoint==0.12.13",
 }
 
 
@@ -93,13 +93,13 @@ def lint(session: nox.Session) -> None:
 @nox.session(python=python(12))
 def types(session: nox.Session) -> None:
     """Run mypy on the package."""
-    install(session, "0.12.1", "mypy==2.5.0")
+    install(session, "0.12.2", "mypy==2.5.0")
     session.run("mypy")
     session.run("mypy", "tests/project/typed_use.py")  # what users' type checkers must catch
 
 
 @nox.session
-@on_jax("0.10.2", "0.12.1")
+@on_jax("0.10.2", "0.12.2")
 def tests(session: nox.Session, jax: str) -> None:
     """Run the whole suite."""
     install(session, jax)
@@ -109,18 +109,18 @@ def tests(session: nox.Session, jax: str) -> None:
 @nox.session(python=python(12))
 def quick(session: nox.Session) -> None:
     """Run the core of the suite on one JAX, in under two minutes."""
-    install(session, "0.12.1")
+    install(session, "0.12.2")
     pytest(
         session,
         "tests/conformance",
         "tests/helpers",
-        "tests/lint",
+        "tests/check",
         "tests/project/test_structure.py",
     )
 
 
 @nox.session
-@on_jax("0.10.2", "0.12.1")
+@on_jax("0.10.2", "0.12.2")
 def plain(session: nox.Session, jax: str) -> None:
     """Run the conformance tests with every extra switched off."""
     install(session, jax)
@@ -132,8 +132,8 @@ def plain(session: nox.Session, jax: str) -> None:
 def older(session: nox.Session, jax: str) -> None:
     """Run a short suite. On 0.7.2 it checks the conformance answers against the legacy engine."""
     paths = {
-        "0.4.38": "helpers install older baseline/test_recording.py",
-        LEGACY: "helpers install older baseline/test_recording.py conformance",
+        "0.4.38": "helpers install older compare/test_recording.py",
+        LEGACY: "helpers install older compare/test_recording.py conformance",
         "0.9.2": "helpers install conformance/test_transformations.py conformance/test_settings.py",
         "0.11.2": "conformance/test_arguments.py engine/test_combining.py",  # It has its own fault.
     }
@@ -160,7 +160,7 @@ def newest(session: nox.Session) -> None:
 
 
 @nox.session
-@on_jax("0.10.2", "0.12.1")
+@on_jax("0.10.2", "0.12.2")
 def differential(session: nox.Session, jax: str) -> None:
     """Compare the example and random programs with the legacy engine (`-- --count 5000`)."""
     install(session, jax)
@@ -170,7 +170,7 @@ def differential(session: nox.Session, jax: str) -> None:
         session.run(legacy, "-m", "pmap_compat", "record", *arguments, external=True)
         session.run("pmap-compat", "compare", *arguments)
     compare = "python", "-m", "tests.differential.compare", "--legacy", legacy
-    devices = "8" if jax == "0.12.1" else "3"  # The two sessions share the work.
+    devices = "8" if jax == "0.12.2" else "3"  # The two sessions share the work.
     for family, count in (("programs", "15"), ("stories", "30"), ("clusters", "8")):
         options = "--family", family, "--count", count, "--devices", devices
         session.run(*compare, *options, *session.posargs)
@@ -192,7 +192,7 @@ def tpu(session: nox.Session) -> None:
     isolated = "unshare", "--net", "--map-root-user"
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
         session.skip("libtpu may look for a metadata server, and `unshare --net` is refused")
-    install(session, "0.12.1", "libtpu==0.0.53.*")
+    install(session, "0.12.2", "libtpu==0.0.53.*")
     command = "python", "-m", "pytest", "-qs", "tests/accelerators/tpu.py"
     session.run(*isolated, *command, env={"JAX_PLATFORMS": "cpu"}, external=True)
 
@@ -245,17 +245,17 @@ def fuzz(session: nox.Session) -> None:
     """Fuzz the notebook handling, the edits and the baseline reader at length."""
     session.install("-e", ".[test]")
     env = {"PMAP_COMPAT_FUZZ": "30000", "PMAP_COMPAT_FUZZ_CASES": "30000"}
-    paths = "tests/lint/test_fuzz.py", "tests/baseline/test_fuzz.py"
+    paths = "tests/check/test_fuzz.py", "tests/compare/test_fuzz.py"
     session.run("python", "-m", "pytest", "-q", *paths, env=env)
 
 
 @nox.session
-@on_jax("0.10.2", "0.12.1")
+@on_jax("0.10.2", "0.12.2")
 def benchmark(session: nox.Session, jax: str) -> None:
     """Measure speed, memory, growth and several processes; results go to build/benchmarks."""
     install(session, jax, "matplotlib", *FLAX[jax])
     options = "--legacy", legacy_python(session, *FLAX[LEGACY]), "--out", "build/benchmarks"
     session.run("python", "-m", "benchmarks.speed", *options, *session.posargs)
-    on_the_newest = ("extras", "memory", "growth", "as_pmap") if jax == "0.12.1" else ()
+    on_the_newest = ("extras", "memory", "growth", "as_pmap") if jax == "0.12.2" else ()
     for module in ("processes", *on_the_newest):
         session.run("python", "-m", f"benchmarks.{module}")

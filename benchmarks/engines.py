@@ -102,7 +102,7 @@ class Runtime(Floor):
 
     def sender(self, tree: Any, rows: int) -> Callable[[], Any]:
         """Moves `tree` to the first `rows` devices. All that can be prepared is prepared here."""
-        from pmap_compat._jax.table import BATCHED_TRANSFERS
+        from pmap_compat._jax.private_names import BATCHED_TRANSFERS
 
         runtime, sharding = BATCHED_TRANSFERS.private, rows_on(rows)
         leaves, structure = jax.tree.flatten(tree)

@@ -90,7 +90,7 @@ if __name__ == "__main__":
     parser.add_argument("--without", help="the name of an extra to switch off")
     args = parser.parse_args()
     if args.without:
-        from pmap_compat._jax import extras, table  # noqa: F401  # The table declares them.
+        from pmap_compat._jax import extras, private_names  # noqa: F401  # The table declares them.
 
         next(extra for extra in extras.ALL if extra.name == args.without).on = False
     if args.install:

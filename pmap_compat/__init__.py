@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from pmap_compat._patch import install, uninstall
     from pmap_compat._roles.adapter import as_pmap
     from pmap_compat._roles.conversions import from_pmap_layout, to_pmap_layout
-    from pmap_compat._tools.explain import explain
     from pmap_compat._tools.migrate import MigrationPlan, plan_migration
+    from pmap_compat._tools.migrate.explain import explain
 
 __all__ = [
     "LegacyBehaviorError",
@@ -69,7 +69,7 @@ _EXPORTS = {
     "_events": ("LegacyBehaviorError", "strict"),
     "_roles.adapter": ("as_pmap",),
     "_roles.conversions": ("from_pmap_layout", "to_pmap_layout"),
-    "_tools.explain": ("explain",),
+    "_tools.migrate.explain": ("explain",),
     "_tools.migrate": ("MigrationPlan", "plan_migration"),
     "_map": ("pmap",),
     "_map.function": ("PmapFunction",),

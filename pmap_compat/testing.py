@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from pmap_compat._tools.baseline.capture import capture, describe, pack, walk
-from pmap_compat._tools.baseline.model import Node, Tolerance
-from pmap_compat._tools.baseline.reading import to_host
-from pmap_compat._tools.baseline.render import difference_lines
-from pmap_compat._tools.baseline.values import Difference, differences
+from pmap_compat._tools.compare.capture import capture, describe, pack, walk
+from pmap_compat._tools.compare.model import Node, Tolerance
+from pmap_compat._tools.compare.render import difference_lines
+from pmap_compat._tools.compare.values import Difference, differences
+from pmap_compat._tools.trace.reading import to_host
 
 __all__ = ["assert_replicated", "assert_runs_agree", "assert_trees_agree"]
 

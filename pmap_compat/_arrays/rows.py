@@ -16,7 +16,7 @@ from pmap_compat._arrays.layout import device_cache, is_row_sharding
 from pmap_compat._arrays.leaves import Leaves, is_traced
 from pmap_compat._arrays.transfer import apply_in_batches, blocks, plain_aval
 from pmap_compat._jax import buffers, call_cache, guards, tracing
-from pmap_compat._jax.table import CALL_CACHE
+from pmap_compat._jax.private_names import CALL_CACHE
 from pmap_compat._jax.types import Aval, PyTree, Sharding, Value
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from pmap_compat._arrays.layout import device_cache
 from pmap_compat._arrays.leaves import on_raw_data
 from pmap_compat._jax import buffers, guards, tracing
-from pmap_compat._jax.table import BATCHED_TRANSFERS
+from pmap_compat._jax.private_names import BATCHED_TRANSFERS
 from pmap_compat._jax.types import Aval, Device, DType, Sharding, Value
 
 _Move = Callable[[Value], jax.Array]

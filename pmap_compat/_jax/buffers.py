@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from pmap_compat._jax import LEGACY_ENGINE_IS_DEFAULT, VERSION, guards, tracing
-from pmap_compat._jax.table import BATCHED_TRANSFERS, SHARD_ACCESS
+from pmap_compat._jax.private_names import BATCHED_TRANSFERS, SHARD_ACCESS
 from pmap_compat._jax.types import Aval, Device, Sharding, Value
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from pmap_compat._errors import invalid_value_error
 from pmap_compat._jax import VERSION, buffers, launching, pacing
-from pmap_compat._jax.table import CALL_CACHE
+from pmap_compat._jax.private_names import CALL_CACHE
 from pmap_compat._jax.types import PyTree, PyTreeDef, Sharding, Value
 
 Shortcut: TypeAlias = Any  # what the cache needs to repeat a call; None if it must not

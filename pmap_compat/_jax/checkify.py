@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import checkify
 from jax.extend.core import Primitive
 
-from pmap_compat._jax.table import CHECKIFY
+from pmap_compat._jax.private_names import CHECKIFY
 
 MODULE = checkify.checkify.__module__
 # From the enabled errors, the operands and the parameters, to an error and the results.

@@ -17,7 +17,7 @@ import numpy as np
 from pmap_compat._errors import UnsupportedJaxError
 from pmap_compat._jax import find
 from pmap_compat._jax.extras import Need
-from pmap_compat._jax.table import HOST_GATHER, INDEXING, JIT_DEVICES, MIXING
+from pmap_compat._jax.private_names import HOST_GATHER, INDEXING, JIT_DEVICES, MIXING
 
 
 class Hook(NamedTuple):

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from pmap_compat._jax import VERSION, buffers, pairing
-from pmap_compat._jax.table import DIRECT_LAUNCH
+from pmap_compat._jax.private_names import DIRECT_LAUNCH
 from pmap_compat._jax.types import Aval, Device, Value
 
 

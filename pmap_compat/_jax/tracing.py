@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend import source_info_util
 
 from pmap_compat._jax import VERSION
-from pmap_compat._jax.table import FREED_EXECUTABLES, MESH_EXIT
+from pmap_compat._jax.private_names import FREED_EXECUTABLES, MESH_EXIT
 from pmap_compat._jax.types import Aval, AxisName, Equation, Jaxpr, Params, Value
 
 

@@ -15,11 +15,12 @@ from pmap_compat._events import emit
 from pmap_compat._jax import pairing, tracing
 from pmap_compat._jax.buffers import has_explicit_axes
 from pmap_compat._jax.types import Sharding, Value
-from pmap_compat._map import placement, survey
-from pmap_compat._map.arguments import Arguments
-from pmap_compat._map.moves import survives_donation
 from pmap_compat._map.options import Options
-from pmap_compat._map.tracing import Trace, running_maps
+from pmap_compat._map.placement import device_choice
+from pmap_compat._map.run.moves import survives_donation
+from pmap_compat._map.trace import contents
+from pmap_compat._map.trace.arguments import Arguments
+from pmap_compat._map.trace.traces import Trace, running_maps
 
 
 def call(options: Options, arguments: Arguments, trace: Trace) -> None:
@@ -28,10 +29,10 @@ def call(options: Options, arguments: Arguments, trace: Trace) -> None:
         return  # The outermost map reports the nest, on every call.
     for reason in _differences(options, arguments, trace):
         emit("legacy-semantics", f"{body.name}: {reason}")
-    if survey.of_body(body).maps:
+    if contents.of_body(body).maps:
         emit("nesting", body.name)
     try:
-        where = placement.of(body)
+        where = device_choice.of(body)
     except DeviceCountError:
         return
     if (
@@ -68,7 +69,7 @@ def _stock_refuses(x: jax.Array, wanted: Sharding) -> bool:
 
 def _differences(options: Options, arguments: Arguments, trace: Trace) -> list[str]:
     body = trace.body
-    name, found = options.axis_name, survey.of_body(body)
+    name, found = options.axis_name, contents.of_body(body)
     is_plain_name = isinstance(name, str) and name.isascii() and name.isprintable() and name != ""
     reasons = {
         "in_axes beside an empty argument": _stock_shifts_axes(options, arguments),

@@ -12,10 +12,10 @@ from pmap_compat._arrays.leaves import is_traced
 from pmap_compat._errors import DeviceCountError, describe
 from pmap_compat._jax import tracing
 from pmap_compat._jax.types import PyTree, PyTreeDef
-from pmap_compat._map import placement, spread
 from pmap_compat._map.call import Args, Calls, Entry, Kwargs
-from pmap_compat._map.program import Program, stage, stage_on_devices
-from pmap_compat._map.tracing import Row, Trace
+from pmap_compat._map.placement import device_choice, spread
+from pmap_compat._map.run.program import Program, stage, stage_on_devices
+from pmap_compat._map.trace.traces import Row, Trace
 
 
 class _Signature:
@@ -149,7 +149,7 @@ class Traced(_Stage, jax.stages.Traced):
     def _platforms(self) -> tuple[str] | None:
         body = self._signature.trace.body
         try:
-            placement.of(body)
+            device_choice.of(body)
         except DeviceCountError:
             return (body.axis.platform,)
         return None
@@ -158,7 +158,7 @@ class Traced(_Stage, jax.stages.Traced):
 class Lowered(_Stage, jax.stages.Lowered):
     def compile(self, *args: Any, **options: Any) -> Compiled:
         body = self._signature.trace.body
-        placement.of(body)
+        device_choice.of(body)
         _events.emit("legacy-semantics", f"{body.name}: lower().compile()")
         with tracing.eagerly():
             return Compiled(self._wrapped.compile(*args, **options), self._signature)

@@ -11,13 +11,14 @@ from typing import Any
 from pmap_compat import _events, _observers
 from pmap_compat._arrays.transfer import place
 from pmap_compat._jax import call_cache, tracing
-from pmap_compat._jax.table import CALL_CACHE
+from pmap_compat._jax.private_names import CALL_CACHE
 from pmap_compat._jax.types import PyTree
-from pmap_compat._map import announce, eager, rules
-from pmap_compat._map.arguments import Arguments
+from pmap_compat._map import announce
 from pmap_compat._map.options import Options
-from pmap_compat._map.program import Program, compiled_program
-from pmap_compat._map.tracing import Row, Trace, Traces, function_name, keeps_arguments
+from pmap_compat._map.run.program import Program, compiled_program
+from pmap_compat._map.trace.arguments import Arguments
+from pmap_compat._map.trace.traces import Row, Trace, Traces, function_name, keeps_arguments
+from pmap_compat._map.transforms import eager, transformed_calls
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
@@ -87,7 +88,9 @@ class Calls:
             announce.call(self.options, arguments, trace)
         if program is None:
             with body.backed_by(row):
-                return structure.unflatten(rules.bind(body, arguments.leaves, donated)), None
+                return structure.unflatten(
+                    transformed_calls.bind(body, arguments.leaves, donated)
+                ), None
         arguments.check_buffers(donated)
         self._note(program)
         results = program(arguments.leaves)

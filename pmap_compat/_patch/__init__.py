@@ -132,9 +132,9 @@ class _Group:
 
         if _jax.LEGACY_ENGINE_IS_DEFAULT and self.name != "written_for":
             return
-        from pmap_compat._patch import table
+        from pmap_compat._patch import patches
 
-        for patch in getattr(table, f"for_{self.name}")(*self.arguments):
+        for patch in getattr(patches, f"for_{self.name}")(*self.arguments):
             ledger = Ledger()
             self._ledgers.append(ledger)
             try:

@@ -13,7 +13,7 @@ from pmap_compat._arrays.layout import device_cache, is_row_sharding, row_shardi
 from pmap_compat._arrays.transfer import blocks, plain_aval
 from pmap_compat._errors import UnsupportedJaxError
 from pmap_compat._jax import buffers, guards, hooks
-from pmap_compat._jax.table import HOST_GATHER
+from pmap_compat._jax.private_names import HOST_GATHER
 from pmap_compat._jax.types import Aval, Sharding
 from pmap_compat._patch.ledger import Ledger
 

@@ -16,7 +16,7 @@ from pmap_compat._arrays.leaves import on_raw_data
 from pmap_compat._arrays.rows import shard_reader, with_uncommitted_results
 from pmap_compat._arrays.transfer import blocks
 from pmap_compat._jax import buffers, guards, hooks, tracing
-from pmap_compat._jax.table import HOST_GATHER
+from pmap_compat._jax.private_names import HOST_GATHER
 from pmap_compat._jax.types import Sharding
 from pmap_compat._patch.ledger import Ledger
 

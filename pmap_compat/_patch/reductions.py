@@ -13,7 +13,7 @@ from jax import lax
 
 from pmap_compat._jax import hooks, tracing
 from pmap_compat._jax.types import Value
-from pmap_compat._map.tracing import running_maps
+from pmap_compat._map.trace.traces import running_maps
 from pmap_compat._patch.ledger import Ledger
 
 

@@ -13,9 +13,9 @@ from jax.experimental import checkify
 
 import pmap_compat as pc
 from pmap_compat._arrays.leaves import is_key
-from pmap_compat._jax import extras, table
+from pmap_compat._jax import extras, private_names
 from pmap_compat._jax.types import PyTree
-from pmap_compat._patch import mixing, names  # noqa: F401  # With them comes every extra's self-test.
+from pmap_compat._patch import entry_points, mixing  # noqa: F401  # With them comes every extra's self-test.
 
 
 def observe(chosen: Collection[extras.Extra]) -> list[tuple[object, ...]]:
@@ -30,7 +30,7 @@ def observe(chosen: Collection[extras.Extra]) -> list[tuple[object, ...]]:
 
 def compare(extra: extras.Extra, plain: list[tuple[object, ...]]) -> bool:
     """Whether the extra changes no answer."""
-    if extra is table.CHECKIFY:  # On the plain path it works just inside the body.
+    if extra is private_names.CHECKIFY:  # On the plain path it works just inside the body.
         mapped = functools.partial(pc.pmap, devices=jax.local_devices())
         checked = functools.partial(checkify.checkify, errors=checkify.nan_checks)
         return _finds_nans(checked(mapped(jnp.log))) == _finds_nans(mapped(checked(jnp.log)))
@@ -39,9 +39,9 @@ def compare(extra: extras.Extra, plain: list[tuple[object, ...]]) -> bool:
 
 def evidence(extra: extras.Extra) -> str:
     """What it shows that the extra passed its self-test and `compare`."""
-    if extra is table.DIRECT_LAUNCH:
+    if extra is private_names.DIRECT_LAUNCH:
         return "self-test only, since it acts across processes"
-    if extra is table.COMBINED_REDUCTIONS and (
+    if extra is private_names.COMBINED_REDUCTIONS and (
         jax.default_backend() != "cpu" or jax.local_device_count() == 1
     ):
         return "self-test only, since it does not act on these devices"

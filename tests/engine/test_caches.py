@@ -14,7 +14,7 @@ import pytest
 from pmap_compat import pmap, replicate
 from pmap_compat._arrays import transfer
 from pmap_compat._jax import buffers
-from pmap_compat._jax.table import CALL_CACHE
+from pmap_compat._jax.private_names import CALL_CACHE
 from pmap_compat._map.call import Calls
 from tests.support import (
     ROOT,

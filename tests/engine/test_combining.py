@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from pmap_compat import pmap
-from pmap_compat._jax.table import COMBINED_REDUCTIONS
+from pmap_compat._jax.private_names import COMBINED_REDUCTIONS
 from tests.support import assert_close, needs_our_engine, ramp
 
 pytestmark = [

@@ -10,7 +10,7 @@ from jax.experimental import checkify
 
 import pmap_compat
 from pmap_compat import _jax
-from pmap_compat._jax import extras, table
+from pmap_compat._jax import extras, private_names
 from pmap_compat._tools import extras_trial
 from pmap_compat._tools.cli import main
 from tests.support import ROOT, assert_close, needs_our_engine, plus_total, ramp, run_python
@@ -54,7 +54,7 @@ def test_an_extra_is_off_without_any_of_its_names(need, alias, monkeypatch):
     assert not need.on and "has no jax._src." in need.problem()
 
 
-@each_name(table.HOOKS)
+@each_name(private_names.HOOKS)
 def test_install_does_the_rest_without_any_of_a_hooks_names(need, alias, monkeypatch):
     remove(need, alias, monkeypatch)
     with pytest.warns(UserWarning, match="did not restore .* has no jax._src"):
@@ -70,9 +70,9 @@ def test_on_an_untested_jax_extras_that_fail_are_left_out_with_one_warning(monke
     monkeypatch.setattr(_jax, "NEWEST_TESTED", (0, 0))
     monkeypatch.setattr(extras, "_warned", False)
     monkeypatch.setattr(
-        table.CALL_CACHE.private, "function", lambda *args: lambda *_: {"y": ramp(2)}
+        private_names.CALL_CACHE.private, "function", lambda *args: lambda *_: {"y": ramp(2)}
     )
-    monkeypatch.setattr(table.BATCHED_TRANSFERS.private, "put", lambda: None)
+    monkeypatch.setattr(private_names.BATCHED_TRANSFERS.private, "put", lambda: None)
     jax.clear_caches()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -105,8 +105,8 @@ def test_the_plain_path_looks_up_no_private_name(monkeypatch):
 
 
 def test_doctor_lists_each_extra(capsys, monkeypatch):
-    remove(table.CHECKIFY, "rules", monkeypatch)
-    monkeypatch.setattr(extras_trial, "observe", lambda chosen: [table.MESH_EXIT in chosen])
+    remove(private_names.CHECKIFY, "rules", monkeypatch)
+    monkeypatch.setattr(extras_trial, "observe", lambda chosen: [private_names.MESH_EXIT in chosen])
     assert main(["doctor"]) == 1
     lines = capsys.readouterr().out.splitlines()[-len(extras.ALL) :]
     states = {name.rstrip(":"): state for state, name, *_ in map(str.split, lines)}

@@ -15,9 +15,9 @@ from jax import lax
 
 import pmap_compat
 from pmap_compat import plan_migration, pmap, replicate
-from pmap_compat._tools.baseline import plan as launch_plan
 from pmap_compat._tools.cli.migrate import collect
-from pmap_compat._tools.spool import Spool
+from pmap_compat._tools.trace import watching as launch_plan
+from pmap_compat._tools.trace.spool import Spool
 from tests.support import assert_close, devices, needs_our_engine, ramp
 
 pytestmark = needs_our_engine

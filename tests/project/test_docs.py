@@ -45,7 +45,7 @@ def test_links_to_sections_lead_to_one(page):
 
 @needs_our_engine
 def test_the_architecture_page_lists_each_extra():
-    from pmap_compat._jax import extras, table  # noqa: F401  # which declares them
+    from pmap_compat._jax import extras, private_names  # noqa: F401  # which declares them
 
     listed = re.findall(
         r"^\| `([a-z-]+)` \| .* \| .* \|$", (ROOT / "docs/architecture.md").read_text(), re.M

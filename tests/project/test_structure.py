@@ -12,7 +12,14 @@ SOURCES = {path: ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*
 # A module may import from its own layer's package and from any later one.
 LAYERS = [
     *("__init__", "__main__", "testing", "_tools.cli", "_tools.pytest_plugin", "_tools.launch"),
-    *("_tools.migrate", "_tools.explain", "_tools.baseline", "_tools.lint", "_tools"),
+    *(
+        "_tools.migrate",
+        "_tools.check",
+        "_tools.compare",
+        "_tools.trace",
+        "_tools.source",
+        "_tools",
+    ),
     *("_patch", "_roles", "_map", "sharding", "_arrays", "_jax"),
     *("_older", "_import_hook", "_observers", "_events", "_errors"),
 ]

@@ -11,16 +11,16 @@ from jax import lax
 
 from pmap_compat._arrays.layout import row_spec
 from pmap_compat._jax.types import Mesh, Value
-from pmap_compat._map import survey
-from pmap_compat._map.body import Axes, Body
 from pmap_compat._map.lowering import combining, interpreter, ordering
 from pmap_compat._map.lowering.scope import Scope
-from pmap_compat._map.spread import Spread
+from pmap_compat._map.placement.spread import Spread
+from pmap_compat._map.trace import contents
+from pmap_compat._map.trace.body import Axes, Body
 
 
 def sharded(body: Body, mesh: Mesh, slots: Spread, out_axes: Axes) -> Callable[..., Value]:
     """A function of flat arrays whose mapped axes have one entry per slot, padding included."""
-    jaxpr = survey.final_jaxpr(body)
+    jaxpr = contents.final_jaxpr(body)
 
     def one_row(*row: Value) -> list[Value]:
         chain = ordering.Chain(mesh) if ordering.applies(body.axis) else None

@@ -8,15 +8,15 @@ import numpy as np
 
 from pmap_compat._jax import tracing
 from pmap_compat._jax.types import Equation, Params, Value
-from pmap_compat._map import primitives
 from pmap_compat._map.lowering import packed
 from pmap_compat._map.lowering.scope import Scope, total_size
-from pmap_compat._map.spread import Spread
+from pmap_compat._map.placement.spread import Spread
+from pmap_compat._map.trace import operations
 
 
 def apply(equation: Equation, operands: Sequence[Value], scope: Scope) -> list[Value]:
     primitive, params = equation.primitive, equation.params
-    spreads = scope.lookup(primitives.axis_names(equation))
+    spreads = scope.lookup(operations.axis_names(equation))
     if primitive.name == "axis_index":
         return [scope.row(spreads)]
     if primitive.name == "ppermute":
@@ -48,7 +48,7 @@ def _on_mesh(equation: Equation, spreads: Sequence[Spread], scope: Scope) -> Par
             )
         pairs = np.array(params["perm"], int).reshape(-1, 2) % lines.shape[1]
         params["perm"] = tuple(map(tuple, lines[:, pairs].reshape(-1, 2).tolist()))
-    return {**params, primitives.COLLECTIVES[equation.primitive.name]: names}
+    return {**params, operations.COLLECTIVES[equation.primitive.name]: names}
 
 
 def _check(name: str, params: Params, size: int) -> None:

@@ -14,12 +14,12 @@ from jax import lax
 from jax.extend.core import Literal
 
 from pmap_compat._jax import opaque
-from pmap_compat._jax.table import COMBINED_REDUCTIONS
+from pmap_compat._jax.private_names import COMBINED_REDUCTIONS
 from pmap_compat._jax.types import Equation, Value
-from pmap_compat._map import primitives
-from pmap_compat._map.body import Axis
 from pmap_compat._map.lowering import collectives
 from pmap_compat._map.lowering.scope import Scope
+from pmap_compat._map.trace import operations
+from pmap_compat._map.trace.body import Axis
 
 _SMALL_BYTES = 32 * 1024
 _COMBINED_BYTES = 1024 * 1024
@@ -49,7 +49,7 @@ def runs(equations: Sequence[Equation], scope: Scope) -> Iterator[list[Equation]
             collection.clear()
 
     for equation in equations:
-        kind, has_effects = _kind(equation), primitives.has_side_effects(equation)
+        kind, has_effects = _kind(equation), operations.has_side_effects(equation)
         is_blocked = any(type(x) is not Literal and x in unknown for x in equation.invars)
         if has_effects or (kind and is_blocked):
             yield from release()
@@ -110,11 +110,11 @@ def _nbytes(reduction: Equation) -> int:
 
 def _kind(equation: Equation) -> Hashable:
     """Equal for reductions that can share a collective; None for any other equation."""
-    if equation.primitive.name not in primitives.REDUCTIONS or len(equation.invars) != 1:
+    if equation.primitive.name not in operations.REDUCTIONS or len(equation.invars) != 1:
         return None
     (operand,), axes = equation.invars, equation.params["axes"]
     if type(operand) is Literal or not 0 < _nbytes(equation) <= _SMALL_BYTES:
         return None
-    if not axes or primitives.axis_names(equation) != tuple(axes):
+    if not axes or operations.axis_names(equation) != tuple(axes):
         return None
     return equation.primitive, *equation.params.items(), operand.aval.dtype, operand.aval.weak_type

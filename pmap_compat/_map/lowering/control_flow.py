@@ -18,9 +18,9 @@ from jax import lax
 
 from pmap_compat._jax import tracing
 from pmap_compat._jax.types import Equation, Jaxpr, Value
-from pmap_compat._map import primitives, survey
 from pmap_compat._map.lowering import packed
 from pmap_compat._map.lowering.scope import Scope
+from pmap_compat._map.trace import contents, operations
 
 Values = list[Value]
 Evaluate = Callable[[Jaxpr, Values, Scope], list[Value]]
@@ -32,11 +32,11 @@ def rule_for(equation: Equation) -> Rule | None:
 
 
 def is_call(equation: Equation) -> bool:
-    return equation.primitive.name in primitives.CALLS or "call_jaxpr" in equation.params
+    return equation.primitive.name in operations.CALLS or "call_jaxpr" in equation.params
 
 
 def _inline(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluate) -> Values:
-    parameter = primitives.CALLS.get(equation.primitive.name, "call_jaxpr")
+    parameter = operations.CALLS.get(equation.primitive.name, "call_jaxpr")
     return evaluate(equation.params[parameter], operands, scope)
 
 
@@ -104,10 +104,10 @@ def _cond(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluate
     results, skip = None, functools.partial(zeros, equation)
     for number, jaxpr in enumerate(jaxprs):
         inner = scope.restricted(index == number)
-        if primitives.has_side_effects(jaxpr):  # `vmap` refuses a `cond` around some of those.
+        if operations.has_side_effects(jaxpr):  # `vmap` refuses a `cond` around some of those.
             computed = branch(jaxpr, inner)()
         else:
-            is_needed = _anywhere(inner.active, survey.of_jaxpr(jaxpr), scope)
+            is_needed = _anywhere(inner.active, contents.of_jaxpr(jaxpr), scope)
             computed = lax.cond(is_needed, branch(jaxpr, inner), skip)
         results = computed if results is None else _where(index == number, computed, results)
     return results or []
@@ -133,7 +133,7 @@ def _while(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluat
     def goes_on(carry: tuple[Value, Values]) -> Value:
         return _anywhere(scope.restricted(carry[0].any()).active, found, scope)
 
-    state, found = list(operands[second:]), survey.of_equation(equation)
+    state, found = list(operands[second:]), contents.of_equation(equation)
     if not scope.packed and not params["cond_jaxpr"].out_avals[0].shape:
         return lax.while_loop(condition, advance, state)
     return lax.while_loop(goes_on, step, (condition(state), state))[1]
@@ -143,7 +143,7 @@ def use_ref(equation: Equation, operands: Values, scope: Scope) -> Values:
     def apply(*operands: Value) -> list[Value]:
         return tracing.rebind(equation.primitive, operands, equation.params)
 
-    if scope.active is None or equation.primitive.name not in primitives.REF_WRITES:
+    if scope.active is None or equation.primitive.name not in operations.REF_WRITES:
         return apply(*operands)
     ref, value, *indices = operands
     if equation.primitive.name == "addupdate":
@@ -164,7 +164,7 @@ def zeros(equation: Equation) -> list[Value]:
     ]
 
 
-def _anywhere(mask: Value, needs: survey.Survey, scope: Scope) -> Value:
+def _anywhere(mask: Value, needs: contents.Survey, scope: Scope) -> Value:
     """Whether the mask holds of any row on this device, or on one that its collectives reach."""
     if not scope.packed:
         return mask

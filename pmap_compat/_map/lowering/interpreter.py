@@ -22,10 +22,11 @@ from jax.sharding import NamedSharding
 from pmap_compat._arrays.leaves import is_key
 from pmap_compat._jax import tracing
 from pmap_compat._jax.types import Aval, Equation, Jaxpr, Params, Value
-from pmap_compat._map import primitives, spread, survey
-from pmap_compat._map.body import Body, struct, with_axis
 from pmap_compat._map.lowering import collectives, combining, control_flow, packed
 from pmap_compat._map.lowering.scope import Scope
+from pmap_compat._map.placement import spread
+from pmap_compat._map.trace import contents, operations
+from pmap_compat._map.trace.body import Body, struct, with_axis
 
 
 def evaluate(jaxpr: Jaxpr, args: Sequence[Value], scope: Scope) -> list[Value]:
@@ -73,29 +74,29 @@ def _region(jaxpr: Jaxpr, args: Sequence[Value], scope: Scope) -> list[Value]:
 def _apply_in_order(equation: Equation, operands: list[Value], scope: Scope) -> Sequence[Value]:
     if scope.chain is None or control_flow.is_call(equation):  # A call's equations join the chain.
         return _apply(equation, operands, scope)
-    found = survey.of_equation(equation)
+    found = contents.of_equation(equation)
     if not (found.communicates or found.maps):
         return _apply(equation, operands, scope)
     return scope.chain.link(lambda held: _apply(equation, held, scope), operands)
 
 
 def _apply(equation: Equation, operands: list[Value], scope: Scope) -> Sequence[Value]:
-    found = survey.of_equation(equation)
+    found = contents.of_equation(equation)
     primitive, params, name = equation.primitive, equation.params, equation.primitive.name
     needs_care = found.resists_vmap and bool(scope.packed)
     if not (found.needs_rewriting or needs_care):
         return tracing.rebind(primitive, operands, params)
-    if (body := survey.inner_map(equation)) is not None:
+    if (body := contents.inner_map(equation)) is not None:
         return _inner_map(body, operands, scope)
-    if primitives.axis_names(equation):
+    if operations.axis_names(equation):
         return collectives.apply(equation, operands, scope)
-    if name in primitives.PLACEMENTS and not _changes_memory(params):
+    if name in operations.PLACEMENTS and not _changes_memory(params):
         return operands  # A row stays on its device, as it did in the legacy engine.
     if (rule := control_flow.rule_for(equation)) is not None:
         return rule(
             equation, operands, scope, evaluate if control_flow.is_call(equation) else _region
         )
-    if name in primitives.REFS:
+    if name in operations.REFS:
         return control_flow.use_ref(equation, operands, scope)
     if needs_care:
         return _one_row_at_a_time(equation, operands, scope)
@@ -110,7 +111,7 @@ def _changes_memory(params: Params) -> bool:
 def _rewrite(parameter: Any, scope: Scope) -> Any:
     if isinstance(parameter, NamedSharding):
         return None
-    if not any(survey.of_jaxpr(jaxpr).needs_rewriting for jaxpr in survey.jaxprs_in(parameter)):
+    if not any(contents.of_jaxpr(jaxpr).needs_rewriting for jaxpr in contents.jaxprs_in(parameter)):
         return parameter
     if isinstance(parameter, tuple):
         items = [_rewrite(item, scope) for item in parameter]
@@ -148,7 +149,7 @@ def _inner_map(body: Body, operands: Sequence[Value], outer: Scope) -> list[Valu
             x if axis is None else lax.dynamic_index_in_dim(x, index, axis, keepdims=False)
             for x, axis in zip(operands, body.in_axes)
         ]
-        return list(map(shared, evaluate(survey.final_jaxpr(body), row, scope), body.out_axes))
+        return list(map(shared, evaluate(contents.final_jaxpr(body), row, scope), body.out_axes))
 
     if slots.depth == 1:
         return one_row()
@@ -157,7 +158,7 @@ def _inner_map(body: Body, operands: Sequence[Value], outer: Scope) -> list[Valu
 
 def _one_row_at_a_time(equation: Equation, operands: Sequence[Value], scope: Scope) -> list[Value]:
     """Loop over a device's rows, passing over padding and the rows that took another path."""
-    found = survey.of_equation(equation)
+    found = contents.of_equation(equation)
     if found.axes or found.maps:
         raise NotImplementedError(
             f"pmap: {equation.primitive.name} cannot hold a collective or a pmap while several "

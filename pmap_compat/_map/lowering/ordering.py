@@ -18,7 +18,7 @@ from jax import lax
 from pmap_compat._arrays.leaves import is_key, on_raw_data
 from pmap_compat._jax import pairing
 from pmap_compat._jax.types import Mesh, Value
-from pmap_compat._map.body import Axis
+from pmap_compat._map.trace.body import Axis
 
 
 def applies(axis: Axis) -> bool:

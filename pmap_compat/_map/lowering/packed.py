@@ -17,7 +17,7 @@ from jax import lax
 from pmap_compat._arrays.leaves import on_raw_data
 from pmap_compat._jax.types import DType, Params, Value
 from pmap_compat._map.lowering.scope import Scope, total_size
-from pmap_compat._map.spread import Spread
+from pmap_compat._map.placement.spread import Spread
 
 _REDUCTIONS: dict[str, tuple[Any, Any]] = {
     "psum": (lax.psum, jax.ops.segment_sum),

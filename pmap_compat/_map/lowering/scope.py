@@ -13,7 +13,7 @@ from jax import lax
 
 from pmap_compat._jax.types import AxisName, Mesh, Value
 from pmap_compat._map.lowering.ordering import Chain
-from pmap_compat._map.spread import Spread
+from pmap_compat._map.placement.spread import Spread
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,13 +14,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pmap_compat._tools import report
-from pmap_compat._tools.baseline.model import BaselineError
 from pmap_compat._tools.cli._help import end_with_example
-from pmap_compat._tools.launch import options
+from pmap_compat._tools.compare.model import BaselineError
+from pmap_compat._tools.launch import flags
 from pmap_compat._tools.launch.process import exit_like, inherited_environment
 from pmap_compat._tools.launch.settings import STARTUP_FOLDER, Settings, cpu_environment
 from pmap_compat._tools.project import UsageError
+from pmap_compat._tools.trace import reliance
 
 _Command = Callable[[argparse.Namespace], int]
 
@@ -40,10 +40,10 @@ def add_program_arguments(
     else:
         parser.set_defaults(stock=False)
     parser.add_argument(
-        "--written-for", type=options.jax_version, metavar="VERSION", help=options.WRITTEN_FOR
+        "--written-for", type=flags.jax_version, metavar="VERSION", help=flags.WRITTEN_FOR
     )
     parser.add_argument(
-        "--cpu-devices", type=options.device_count, metavar="N", help="run on N CPU devices"
+        "--cpu-devices", type=flags.device_count, metavar="N", help="run on N CPU devices"
     )
     parser.add_argument(
         "--aliases", action="store_true", help="also restore renamed names, such as jax.tree_map"
@@ -73,12 +73,12 @@ def _parse(
     if os.pathsep in STARTUP_FOLDER:
         parser.error(f"pmap_compat lies in a path with {os.pathsep!r}; install it elsewhere")
     if problem := _missing_program(program):
-        if program[0] != "-m" and ours[-1:] == [f"--report={report.TERMINAL}"]:
+        if program[0] != "-m" and ours[-1:] == [f"--report={reliance.TERMINAL}"]:
             problem += f". If it is the report's file, write --report={program[0]}"
         parser.error(problem)
     if not args.stock:
         try:
-            args.written_for = options.written_for(args.written_for, Path(program[0]), Path())
+            args.written_for = flags.written_for(args.written_for, Path(program[0]), Path())
         except UsageError as error:
             parser.error(str(error))
     args.program = ["--", *program] if program[0] not in ("-m", "-") else program
@@ -100,8 +100,8 @@ def _split(
         if word.startswith("-m"):
             return ours, ["-m", *([word[2:]] if word[2:] else []), *words]
         if action is not None and action.nargs == argparse.OPTIONAL:
-            has_file = words and report.is_report_name(words[0])
-            ours.append(f"{word}={words.pop(0) if has_file else report.TERMINAL}")
+            has_file = words and reliance.is_report_name(words[0])
+            ours.append(f"{word}={words.pop(0) if has_file else reliance.TERMINAL}")
         elif action is not None and action.nargs is None and words:
             ours += [word, words.pop(0)]
         elif word.startswith("-") and word != "-":
@@ -138,7 +138,7 @@ def variables(args: argparse.Namespace, **settings: Any) -> dict[str, str]:
 
 def check_output(args: argparse.Namespace, option: str, destination: str) -> None:
     try:
-        report.check_destination(destination)
+        reliance.check_destination(destination)
     except (ValueError, OSError) as error:
         args.refuse(f"argument {option}: {error}")
     script = args.program[-1] if args.program[0] == "-" else args.program[1]

@@ -7,12 +7,12 @@ import os
 import sys
 from pathlib import Path
 
+from pmap_compat._tools.check import observed, output
+from pmap_compat._tools.check.rule_choice import SettingsFinder
+from pmap_compat._tools.check.rules import RULES, codes
+from pmap_compat._tools.check.scan import Action, scan
+from pmap_compat._tools.check.terminal import write_error
 from pmap_compat._tools.cli._help import end_with_example
-from pmap_compat._tools.lint import observed, output
-from pmap_compat._tools.lint.rules import RULES, codes
-from pmap_compat._tools.lint.scan import Action, scan
-from pmap_compat._tools.lint.settings import SettingsFinder
-from pmap_compat._tools.lint.terminal import write_error
 from pmap_compat._tools.project import UsageError
 
 
@@ -78,9 +78,9 @@ def _check_installed(args: argparse.Namespace) -> int:
         raise UsageError("--installed has no lines to annotate; use --format text or json")
     selected = (_codes(args.select) or frozenset(RULES)) - (_codes(args.ignore) or frozenset())
     # Late, because they import jax.
-    from pmap_compat._tools.lint.installed import output, survey
+    from pmap_compat._tools.check.installed import output, verdicts
 
-    found = survey.survey(args.paths, selected)
+    found = verdicts.survey(args.paths, selected)
     if args.paths and not found.packages:
         raise UsageError("found no packages: with --installed, a PATH is a site-packages folder")
     (output.write_json if args.format == "json" else output.write_text)(found)

@@ -4,13 +4,6 @@ from __future__ import annotations
 
 import argparse
 
-from pmap_compat._tools import report
-from pmap_compat._tools.baseline.comparison import compare, part_for
-from pmap_compat._tools.baseline.folder import PROGRAM, Folder
-from pmap_compat._tools.baseline.journal import merge_journals
-from pmap_compat._tools.baseline.model import BaselineError, Recording, Tolerance
-from pmap_compat._tools.baseline.render import comparison_json, comparison_text
-from pmap_compat._tools.baseline.task import Task
 from pmap_compat._tools.cli._program import (
     add_program_arguments,
     baseline_command,
@@ -18,21 +11,28 @@ from pmap_compat._tools.cli._program import (
     say,
     variables,
 )
-from pmap_compat._tools.launch import baseline_options
+from pmap_compat._tools.compare.comparison import compare, part_for
+from pmap_compat._tools.compare.folder import PROGRAM, Folder
+from pmap_compat._tools.compare.journal import merge_journals
+from pmap_compat._tools.compare.model import BaselineError, Recording, Tolerance
+from pmap_compat._tools.compare.render import comparison_json, comparison_text
+from pmap_compat._tools.compare.task import Task
+from pmap_compat._tools.launch import baseline_flags
 from pmap_compat._tools.launch.process import supervise
-from pmap_compat._tools.spool import Spool
+from pmap_compat._tools.trace import reliance
+from pmap_compat._tools.trace.spool import Spool
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_program_arguments(parser, baseline=True, example="compare baseline train.py --steps 10")
-    for name, settings in baseline_options.COMPARING.items():
+    for name, settings in baseline_flags.COMPARING.items():
         parser.add_argument(f"--{name}", **settings)
     parser.add_argument("--json", metavar="FILE", help="also write the report to FILE as JSON")
 
 
 @baseline_command
 def execute(args: argparse.Namespace) -> int:
-    if args.json == report.TERMINAL:
+    if args.json == reliance.TERMINAL:
         args.json = "/dev/stdout"
     if args.json is not None:
         check_output(args, "--json", args.json)
@@ -52,7 +52,7 @@ def execute(args: argparse.Namespace) -> int:
         comparison.problems.insert(0, failure)
     say(comparison_text(comparison))
     if args.json is not None:
-        report.write_file(args.json, comparison_json(comparison))
+        reliance.write_file(args.json, comparison_json(comparison))
     return 0 if comparison.agrees else 1
 
 

@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator
 
 from pmap_compat import __version__, _patch
 from pmap_compat._tools.cli._help import end_with_example
-from pmap_compat._tools.launch import options
+from pmap_compat._tools.launch import flags
 from pmap_compat._tools.launch.settings import cpu_environment
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--cpu-devices", type=options.device_count, metavar="N", help="check on N CPU devices"
+        "--cpu-devices", type=flags.device_count, metavar="N", help="check on N CPU devices"
     )
     end_with_example(parser, "doctor --cpu-devices 8")
 

@@ -8,8 +8,6 @@ import json
 import os
 
 from pmap_compat._errors import count
-from pmap_compat._tools import report
-from pmap_compat._tools.baseline import plan
 from pmap_compat._tools.cli._program import (
     add_program_arguments,
     baseline_command,
@@ -17,10 +15,11 @@ from pmap_compat._tools.cli._program import (
     say,
     variables,
 )
-from pmap_compat._tools.launch.options import positive_integer
+from pmap_compat._tools.launch.flags import positive_integer
 from pmap_compat._tools.launch.process import supervise
 from pmap_compat._tools.migrate.plan import MigrationPlan
-from pmap_compat._tools.spool import Spool, read_lines
+from pmap_compat._tools.trace import reliance, watching
+from pmap_compat._tools.trace.spool import Spool, read_lines
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,14 +43,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @baseline_command
 def execute(args: argparse.Namespace) -> int:
-    is_piped = args.json == report.TERMINAL
+    is_piped = args.json == reliance.TERMINAL
     if is_piped:
         args.json = "/dev/stdout"
     if args.json is not None:
         check_output(args, "--json", args.json)
     settings = {"calls": args.calls, "stop_after": args.stop_after, "directory": os.getcwd()}
     with Spool.temporary() as spool:
-        plan.save(spool, "pmap_compat._tools.migrate.watcher:Watcher", settings)
+        watching.save(spool, "pmap_compat._tools.migrate.watcher:Watcher", settings)
         outcome = supervise(args.program, variables(args, call_spool=str(spool.folder)))
         plans, was_stopped = collect(spool), any(spool.folder.glob("*.stopped"))
         problems = [] if spool.intact else ["some calls could not be watched, as printed above"]
@@ -77,7 +76,7 @@ def execute(args: argparse.Namespace) -> int:
             "problems": problems,
             "stopped": was_stopped,
         }
-        report.write_file(args.json, json.dumps(fields, indent=2))
+        reliance.write_file(args.json, json.dumps(fields, indent=2))
     if outcome.stopped_by:
         return -outcome.stopped_by
     return 0 if verified == len(plans) and not problems else 1

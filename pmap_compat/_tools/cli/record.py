@@ -5,20 +5,20 @@ from __future__ import annotations
 import argparse
 
 from pmap_compat._errors import count
-from pmap_compat._tools.baseline.folder import PROGRAM, Folder
-from pmap_compat._tools.baseline.journal import merge_journals
-from pmap_compat._tools.baseline.model import Limits
-from pmap_compat._tools.baseline.render import omissions
-from pmap_compat._tools.baseline.task import Task
 from pmap_compat._tools.cli._program import add_program_arguments, baseline_command, say, variables
-from pmap_compat._tools.launch import baseline_options
+from pmap_compat._tools.compare.folder import PROGRAM, Folder
+from pmap_compat._tools.compare.journal import merge_journals
+from pmap_compat._tools.compare.model import Limits
+from pmap_compat._tools.compare.render import omissions
+from pmap_compat._tools.compare.task import Task
+from pmap_compat._tools.launch import baseline_flags
 from pmap_compat._tools.launch.process import supervise
-from pmap_compat._tools.spool import Spool
+from pmap_compat._tools.trace.spool import Spool
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_program_arguments(parser, baseline=True, example="record baseline train.py --steps 10")
-    for name, settings in baseline_options.RECORDING.items():
+    for name, settings in baseline_flags.RECORDING.items():
         parser.add_argument(f"--{name}", **settings)
 
 

@@ -7,8 +7,8 @@ import os
 
 from pmap_compat._tools.cli._program import add_program_arguments, check_output, say, variables
 from pmap_compat._tools.launch.process import become, exit_like, supervise
-from pmap_compat._tools.report import Report
-from pmap_compat._tools.spool import Spool
+from pmap_compat._tools.trace.reliance import Report
+from pmap_compat._tools.trace.spool import Spool
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

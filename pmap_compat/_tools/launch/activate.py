@@ -9,7 +9,7 @@ import pmap_compat
 from pmap_compat._import_hook import after_import
 from pmap_compat._tools.launch.hint import hint_at_exit
 from pmap_compat._tools.launch.settings import Settings
-from pmap_compat._tools.spool import Spool
+from pmap_compat._tools.trace.spool import Spool
 
 
 def activate_from_environment() -> None:
@@ -41,12 +41,12 @@ def _watch(settings: Settings, undo: ExitStack) -> None:
         undo.callback(after_import("jax", Spool(folder).attend))
     # Each part is imported only if asked for: this runs at the start of every child process.
     if settings.report_spool:
-        from pmap_compat._tools.report import reporting
+        from pmap_compat._tools.trace.reliance import reporting
 
         undo.enter_context(reporting(settings.report_spool))
     if settings.strict:  # after the report, which then lists the event that stopped the run
         undo.enter_context(pmap_compat.strict())
     if settings.call_spool:  # after install(), so as to wrap the `jax.pmap` that it leaves
-        from pmap_compat._tools.baseline.plan import watch
+        from pmap_compat._tools.trace.watching import watch
 
         watch(settings.call_spool, undo)

@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pmap_compat._tools.launch.witness import witness
+from pmap_compat._tools.launch.signals import witness
 
 _RELAYED = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _STOPPING = ("SIGINT", "SIGTERM")

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from pmap_compat._tools.spool import MEETING_PLACE, meeting_place
+from pmap_compat._tools.trace.spool import MEETING_PLACE, meeting_place
 
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 

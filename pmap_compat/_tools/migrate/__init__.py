@@ -36,7 +36,7 @@ def plan_migration(f: Any, /, *args: Any, **kwargs: Any) -> MigrationPlan:
     >>> plan.target, plan.verified, plan.roles
     ('jit', True, {'w': 'replicated', 'x': 'batch', 'result': 'replicated'})
     """
-    from pmap_compat._tools.explain import resolve
+    from pmap_compat._tools.migrate.explain import resolve
     from pmap_compat._tools.migrate.planner import plan_one_call
 
     return plan_one_call(*resolve(f, args, "plan_migration"), kwargs)

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from pmap_compat._roles.trees import BATCH, REPLICATED, ROWS
-from pmap_compat._tools.explain.names import spec_text, tuple_text
+from pmap_compat._tools.migrate.identifiers import spec_text, tuple_text
 from pmap_compat._tools.migrate.roles import Form
 from pmap_compat._tools.migrate.values import Signature, Value, literal
 

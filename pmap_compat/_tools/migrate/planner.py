@@ -17,17 +17,17 @@ import jax
 from pmap_compat import _events
 from pmap_compat._observers import Map
 from pmap_compat._roles.trees import STATIC
-from pmap_compat._tools.baseline.naming import identify
-from pmap_compat._tools.explain.names import choose
-from pmap_compat._tools.explain.outline import TOO_MANY_ROWS
-from pmap_compat._tools.explain.survey import NoPlainForm, split_arguments, survey
 from pmap_compat._tools.files import short_path
 from pmap_compat._tools.migrate import call_sites, remarks, samples
+from pmap_compat._tools.migrate.explain.outline import TOO_MANY_ROWS
+from pmap_compat._tools.migrate.explain.survey import NoPlainForm, split_arguments, survey
+from pmap_compat._tools.migrate.identifiers import choose
 from pmap_compat._tools.migrate.plan import MigrationPlan
 from pmap_compat._tools.migrate.roles import Inference, Roles
 from pmap_compat._tools.migrate.source import RESERVED, Source, Writer
 from pmap_compat._tools.migrate.values import Value, signature
 from pmap_compat._tools.migrate.verify import Failure, Verifier
+from pmap_compat._tools.trace.identity import identify
 
 _PLUMBING = sysconfig.get_path("stdlib"), "<frozen", os.path.dirname(_events.__file__) + os.sep
 _ONE_DEVICE = (

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pmap_compat._tools.explain.survey import Body, Survey, trace
+from pmap_compat._tools.migrate.explain.survey import Body, Survey, trace
 
 
 def varying_results(survey: Survey, depth: int, varying: Sequence[bool]) -> list[bool] | None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 
 from pmap_compat._roles.trees import BATCH, REPLICATED, ROWS
-from pmap_compat._tools.explain.survey import Survey
 from pmap_compat._tools.files import short_path
+from pmap_compat._tools.migrate.explain.survey import Survey
 from pmap_compat._tools.migrate.roles import Roles, is_one_key
 from pmap_compat._tools.migrate.samples import Sample, varies
 from pmap_compat._tools.migrate.source import GLOBALS

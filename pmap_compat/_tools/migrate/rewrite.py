@@ -9,7 +9,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from pmap_compat._tools.explain.survey import Collective
+from pmap_compat._tools.migrate.explain.survey import Collective
 
 _REDUCTIONS = {"psum", "pmean", "pmax", "pmin"}  # Over the whole batch, each leaves its operand.
 _ATOMS = ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.Tuple, ast.List, ast.Dict

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from pmap_compat._roles.trees import BATCH, REPLICATED, ROWS
-from pmap_compat._tools.explain.survey import Leaf, Placement, Survey
 from pmap_compat._tools.migrate import proofs
+from pmap_compat._tools.migrate.explain.survey import Leaf, Placement, Survey
 from pmap_compat._tools.migrate.samples import Sample, varies
 from pmap_compat._tools.migrate.values import Signature, Value
 

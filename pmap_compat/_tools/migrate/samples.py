@@ -11,8 +11,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from pmap_compat import sharding
-from pmap_compat._tools.baseline.reading import is_global, read_pieces, to_host
-from pmap_compat._tools.explain.survey import Leaf, Survey
+from pmap_compat._tools.migrate.explain.survey import Leaf, Survey
+from pmap_compat._tools.trace.reading import is_global, read_pieces, to_host
 
 
 class Sample(NamedTuple):

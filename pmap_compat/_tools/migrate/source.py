@@ -9,9 +9,9 @@ from typing import NamedTuple
 import jax
 
 from pmap_compat._roles.trees import BATCH, REPLICATED, ROWS
-from pmap_compat._tools.explain.names import Names, callee_note, devices_text, tuple_text
-from pmap_compat._tools.explain.survey import Survey
+from pmap_compat._tools.migrate.explain.survey import Survey
 from pmap_compat._tools.migrate.expressions import Expressions
+from pmap_compat._tools.migrate.identifiers import Names, callee_note, devices_text, tuple_text
 from pmap_compat._tools.migrate.rewrite import without_collectives
 from pmap_compat._tools.migrate.roles import Roles
 from pmap_compat._tools.migrate.values import Signature, Value, literal

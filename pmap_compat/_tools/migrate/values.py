@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jax
 
 from pmap_compat._roles.trees import children, name_of
-from pmap_compat._tools.explain.names import Names
-from pmap_compat._tools.explain.survey import Survey
+from pmap_compat._tools.migrate.explain.survey import Survey
+from pmap_compat._tools.migrate.identifiers import Names
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

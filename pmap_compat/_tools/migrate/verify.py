@@ -14,12 +14,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pmap_compat._roles.trees import BATCH, REPLICATED
-from pmap_compat._tools.baseline.reading import is_key, read_pieces, shape_of
-from pmap_compat._tools.explain.survey import Leaf, Survey
+from pmap_compat._tools.migrate.explain.survey import Leaf, Survey
 from pmap_compat._tools.migrate.roles import Form, Roles
 from pmap_compat._tools.migrate.samples import Sample, expanded, gather
 from pmap_compat._tools.migrate.source import Source
 from pmap_compat._tools.migrate.values import Signature
+from pmap_compat._tools.trace.reading import is_key, read_pieces, shape_of
 
 _TOLERANCE = 1e-5  # of an array's largest value, as in `compare`
 _UPDATE_TOLERANCE = 1e-2  # of the largest change in state, which a small learning rate keeps small

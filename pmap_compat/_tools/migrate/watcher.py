@@ -14,12 +14,12 @@ from typing import Any
 import jax
 
 from pmap_compat._observers import Map
-from pmap_compat._tools.baseline.naming import identify, is_alike
-from pmap_compat._tools.baseline.top_level import TopLevel
-from pmap_compat._tools.explain.survey import split_arguments
+from pmap_compat._tools.migrate.explain.survey import split_arguments
 from pmap_compat._tools.migrate.plan import MigrationPlan
 from pmap_compat._tools.migrate.planner import Planner, empty_plan
-from pmap_compat._tools.spool import Spool
+from pmap_compat._tools.trace.identity import identify, is_alike
+from pmap_compat._tools.trace.spool import Spool
+from pmap_compat._tools.trace.top_level import TopLevel
 
 _MOST_VARIANTS = 8  # for one line: a factory's maps, or calls with other shapes or static values
 _GRACE_SECONDS = 30

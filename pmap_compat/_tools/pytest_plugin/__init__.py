@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from pmap_compat._tools.launch import baseline_options, options
+from pmap_compat._tools.launch import baseline_flags, flags
 
 _SWITCHES = {
     "compat": "run the tests with the legacy pmap restored",
@@ -36,10 +36,10 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     for name, summary in _SWITCHES.items():
         add(f"--pmap-{name}", action="store_true", help=summary)
         parser.addini(f"pmap_{name}", summary, type="bool", default=False)
-    add("--pmap-written-for", type=options.jax_version, metavar="VERSION", help=options.WRITTEN_FOR)
-    parser.addini("pmap_written_for", options.WRITTEN_FOR)
+    add("--pmap-written-for", type=flags.jax_version, metavar="VERSION", help=flags.WRITTEN_FOR)
+    parser.addini("pmap_written_for", flags.WRITTEN_FOR)
     add("--pmap-stock", action="store_true", help="leave the shim out, whatever the ini file says")
-    add("--pmap-cpu-devices", type=options.device_count, metavar="N", help="run on N CPU devices")
+    add("--pmap-cpu-devices", type=flags.device_count, metavar="N", help="run on N CPU devices")
     parser.addini("pmap_cpu_devices", "run on this many CPU devices")
     add(
         "--pmap-report",
@@ -50,7 +50,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     )
     add("--pmap-record", metavar="DIR", help="store the pmap calls of each test in DIR")
     add("--pmap-compare", metavar="DIR", help="fail each test whose pmap calls differ from DIR's")
-    for name, settings in (baseline_options.RECORDING | baseline_options.COMPARING).items():
+    for name, settings in (baseline_flags.RECORDING | baseline_flags.COMPARING).items():
         add(f"--pmap-{name}", **settings)
 
 

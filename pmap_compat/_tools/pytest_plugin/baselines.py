@@ -13,11 +13,11 @@ from typing import Any
 import pytest
 
 from pmap_compat import _observers
-from pmap_compat._tools.baseline import tap
-from pmap_compat._tools.baseline.folder import PROGRAM, Folder
-from pmap_compat._tools.baseline.model import BaselineError, Limits, Tolerance
+from pmap_compat._tools.compare.folder import PROGRAM, Folder
+from pmap_compat._tools.compare.model import BaselineError, Limits, Tolerance
 from pmap_compat._tools.launch.settings import Settings, exported
 from pmap_compat._tools.pytest_plugin.trial import Terms, Trial
+from pmap_compat._tools.trace import tap
 
 _TRIAL = pytest.StashKey[Trial]()
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import pytest
 
-from pmap_compat._tools import report as reports
 from pmap_compat._tools.launch.settings import Settings, exported
-from pmap_compat._tools.spool import Key, Spool, add_totals
+from pmap_compat._tools.trace import reliance as reports
+from pmap_compat._tools.trace.spool import Key, Spool, add_totals
 
 _OPTION = "--pmap-report"
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import pytest
 
-from pmap_compat._tools.baseline.model import BaselineError
-from pmap_compat._tools.launch import options
+from pmap_compat._tools.compare.model import BaselineError
+from pmap_compat._tools.launch import flags
 from pmap_compat._tools.launch.activate import activate
 from pmap_compat._tools.launch.settings import Settings, cpu_environment, exported
 from pmap_compat._tools.project import UsageError
@@ -26,7 +26,7 @@ def start(config: pytest.Config, given: Any, switches: set[str], words: list[str
     has_baseline = given.pmap_record is not None or given.pmap_compare is not None
     version = given.pmap_written_for
     if version is None and not given.pmap_stock:
-        version = _configured(config, "pmap_written_for", options.jax_version)
+        version = _configured(config, "pmap_written_for", flags.jax_version)
     needs_shim = bool(switches or version) or given.pmap_report is not None
     if given.pmap_stock and needs_shim:
         raise pytest.UsageError("--pmap-stock leaves out the shim, which another option needs")
@@ -35,9 +35,7 @@ def start(config: pytest.Config, given: Any, switches: set[str], words: list[str
 
     undo = contextlib.ExitStack()
     config.add_cleanup(undo.close)
-    devices = given.pmap_cpu_devices or _configured(
-        config, "pmap_cpu_devices", options.device_count
-    )
+    devices = given.pmap_cpu_devices or _configured(config, "pmap_cpu_devices", flags.device_count)
     if devices:
         undo.enter_context(exported(cpu_environment(devices, os.environ)))
         if "jax" in sys.modules:  # an earlier plugin imported it, and it has read JAX_PLATFORMS
@@ -48,7 +46,7 @@ def start(config: pytest.Config, given: Any, switches: set[str], words: list[str
         return
 
     try:
-        version = None if given.pmap_stock else options.written_for(version, config.rootpath)
+        version = None if given.pmap_stock else flags.written_for(version, config.rootpath)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
     settings = Settings(
@@ -65,8 +63,8 @@ def start(config: pytest.Config, given: Any, switches: set[str], words: list[str
     activate(settings, undo)
     undo.enter_context(exported(settings.environment(os.environ)))
     if has_baseline:
-        from pmap_compat._tools.baseline.tap import tapped
         from pmap_compat._tools.pytest_plugin.baselines import BaselinePlugin
+        from pmap_compat._tools.trace.tap import tapped
 
         try:
             config.pluginmanager.register(BaselinePlugin(config, given, settings))

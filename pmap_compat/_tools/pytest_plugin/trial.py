@@ -6,14 +6,14 @@ import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
-from pmap_compat._tools.baseline.comparison import compare, part_for
-from pmap_compat._tools.baseline.folder import Folder
-from pmap_compat._tools.baseline.journal import merge_journals
-from pmap_compat._tools.baseline.model import BaselineError, Limits, Recording, Tolerance
-from pmap_compat._tools.baseline.plan import LazyObserver
-from pmap_compat._tools.baseline.render import comparison_text, omissions
-from pmap_compat._tools.baseline.task import Task
-from pmap_compat._tools.spool import Spool
+from pmap_compat._tools.compare.comparison import compare, part_for
+from pmap_compat._tools.compare.folder import Folder
+from pmap_compat._tools.compare.journal import merge_journals
+from pmap_compat._tools.compare.model import BaselineError, Limits, Recording, Tolerance
+from pmap_compat._tools.compare.render import comparison_text, omissions
+from pmap_compat._tools.compare.task import Task
+from pmap_compat._tools.trace.spool import Spool
+from pmap_compat._tools.trace.watching import LazyObserver
 
 
 class Terms(NamedTuple):

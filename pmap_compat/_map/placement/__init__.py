@@ -1,0 +1,1 @@
+"""The second stage of a call: which row runs on which device."""

@@ -1,0 +1,1 @@
+"""The last stage of a call: compiling the lowered body, moving its arguments, and launching it."""

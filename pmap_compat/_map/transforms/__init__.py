@@ -1,0 +1,1 @@
+"""A map under `jit`, `grad`, `vmap`, `checkify` and `disable_jit`."""

@@ -1,0 +1,197 @@
+"""Code that already expects a name to be missing, or that runs only on some JAX releases."""
+
+from __future__ import annotations
+
+import ast
+import bisect
+import operator
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from pmap_compat._older import Version, format_version
+from pmap_compat._tools.source.names import Names, is_jax
+from pmap_compat._tools.source.tree import Function, Tree, is_none, literal, start
+
+_ORDERS: dict[type, Callable[[Any, Any], bool]] = {
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+}
+_LOOKUP_ERRORS = {"ImportError", "ModuleNotFoundError", "AttributeError"}
+# Libraries ask a value for these to tell today's JAX from one before 0.4.38.
+_NEWER_METHODS = ("__array_namespace__", "to_tangent_aval")
+_MOST_EARLIER = 8  # statements that are searched for an early return, which keeps the scan linear
+
+
+class Condition(NamedTuple):
+    """That JAX has all of some names, or that it does not."""
+
+    names: tuple[str, ...]
+    all_exist: bool
+
+    def holds(self, exists: Callable[[str], bool]) -> bool:
+        return all(map(exists, self.names)) is self.all_exist
+
+
+# What has to hold for something to happen. None stands for "it never happens".
+Conditions = list[Condition] | None
+
+
+class Guards:
+    def __init__(self, tree: Tree, names: Names, version: Version) -> None:
+        self._tree, self._names, self._version = tree, names, version
+        self._lazy_annotations = any(
+            names.imported(alias) == "__future__.annotations" for alias in tree.all(ast.alias)
+        )
+
+    def to_fail(self, node: ast.AST, name: str) -> Conditions:
+        """When `node`, a use of the dotted `name`, stops a program on a JAX that lacks it."""
+        if self._is_caught(node):
+            return None
+        attribute = name.rpartition(".")[2]
+        return _all(self._to_reach(*step, attribute) for step in self._tree.ancestry(node))
+
+    def is_unevaluated(self, node: ast.AST) -> bool:
+        """Whether it is in an annotation that Python never runs."""
+        for child, parent in self._tree.ancestry(node):
+            if child is getattr(parent, "annotation", getattr(parent, "returns", None)):
+                is_local = isinstance(parent, ast.AnnAssign) and isinstance(
+                    self._tree.parents[parent], Function
+                )
+                return self._lazy_annotations or is_local
+        return False
+
+    def _to_reach(self, child: ast.AST, parent: ast.AST, attribute: str) -> Conditions:
+        tests: list[tuple[ast.expr, bool]] = []
+        if isinstance(child, ast.stmt):
+            block = self._tree.block(child)
+            if isinstance(parent, ast.If):
+                tests.append((parent.test, block is parent.body))
+            tests += [(test, False) for test in _early_exits(block, child)]
+        elif isinstance(parent, ast.IfExp) and child is not parent.test:
+            tests.append((parent.test, child is parent.body))
+        elif isinstance(parent, ast.BoolOp):
+            earlier = parent.values[: parent.values.index(child)]  # type: ignore[arg-type]
+            tests += [(test, isinstance(parent.op, ast.And)) for test in earlier]
+        elif isinstance(child, ast.ExceptHandler) and _catches(child, _LOOKUP_ERRORS):
+            # The other spelling, for when the first has failed.
+            tried = tuple(self._spelled_in(parent.body))  # type: ignore[attr-defined]
+            return [Condition(tried, all_exist=False)] if tried else []
+        return _all(self._to_give(test, outcome, attribute) for test, outcome in tests)
+
+    def _to_give(self, written: ast.expr, outcome: bool, attribute: str) -> Conditions:
+        """When a test has this outcome on a JAX that lacks the attribute."""
+        test = self._names.value(written)
+        if self._names.dotted(test) in ("typing.TYPE_CHECKING", "typing_extensions.TYPE_CHECKING"):
+            return None if outcome else []
+        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            return self._to_give(test.operand, not outcome, attribute)
+        if isinstance(test, ast.BoolOp):
+            parts = [self._to_give(part, outcome, attribute) for part in test.values]
+            return _all(parts) if isinstance(test.op, ast.And) is outcome else _any(parts)
+        if isinstance(test, ast.Call) and getattr(test.func, "id", "") in ("hasattr", "getattr"):
+            owner, asked = [*test.args, None, None][:2]
+            if literal(asked, str) == attribute and outcome:
+                return None
+            if literal(asked, str) in _NEWER_METHODS and not outcome:
+                return None
+            if literal(asked, str) and is_jax(dotted := self._names.dotted(owner)):
+                return [Condition((f"{dotted}.{literal(asked, str)}",), outcome)]
+        if isinstance(test, ast.Compare) and len(test.ops) == 1:
+            left, order, right = test.left, test.ops[0], test.comparators[0]
+            if isinstance(order, (ast.Is, ast.IsNot)) and is_none(right):
+                return self._to_give(left, outcome is isinstance(order, ast.IsNot), attribute)
+            if isinstance(order, (ast.In, ast.NotIn)) and literal(left, str) == attribute:
+                return None if outcome is isinstance(order, ast.In) else []
+            if type(order) in _ORDERS and (pair := self._versions(left, right)):
+                return [] if _ORDERS[type(order)](*pair) is outcome else None
+        return []
+
+    def _versions(self, left: ast.expr, right: ast.expr) -> tuple[Any, ...] | None:
+        """Stand-ins for the two sides of a comparison of JAX's version with another."""
+        for ours, theirs, step in ((left, right, 1), (right, left, -1)):
+            if not self._is_jax_version(ours):
+                continue
+            bound = self._names.value(theirs) or theirs
+            if (text := literal(bound, str)) and isinstance(ours, ast.Attribute):
+                return (format_version(self._version), text)[::step]  # "0.12" < "0.4", alas
+            numbers = tuple(map(int, re.findall(r"\b\d{1,4}\b", ast.unparse(bound))))
+            # A bound that is not a release is taken for an old one.
+            return (self._version, numbers if numbers[:1] == (0,) else ())[::step]
+        return None
+
+    def _is_jax_version(self, node: ast.expr) -> bool:
+        spelled = f"{ast.unparse(node)} {ast.unparse(self._names.value(node) or node)}".lower()
+        return "version" in spelled and ("jax" in spelled or is_jax(self._names.dotted(node)))
+
+    def _is_caught(self, node: ast.AST) -> bool:
+        raised = {"Exception"} | (
+            {"ImportError", "ModuleNotFoundError"}
+            if isinstance(node, ast.alias)
+            else {"TypeError" if isinstance(node, ast.keyword) else "AttributeError"}
+        )
+        for child, parent in self._tree.ancestry(node):
+            if isinstance(parent, Function) and child not in getattr(parent, "decorator_list", ()):
+                break
+            if isinstance(parent, ast.With) and child in parent.body and len(parent.body) <= 2:
+                contexts = [item.context_expr for item in parent.items]
+                suppress = [c for c in contexts if self._names.callee(c) == "contextlib.suppress"]
+                if any(_words(call) & raised for call in suppress):
+                    return True
+            if isinstance(parent, ast.Try) and child in parent.body:
+                handler = next((h for h in parent.handlers if _catches(h, raised)), None)
+                if handler and self._is_fallback(parent, handler, child):
+                    return True
+        return False
+
+    def _is_fallback(self, statement: ast.Try, handler: ast.ExceptHandler, user: ast.AST) -> bool:
+        if isinstance(handler.body[-1], ast.Raise):
+            return False
+        if any(self._spelled_in(handler.body)):
+            return True
+        # A longer `try`, or one that imports a module, is there in case JAX is not installed.
+        others = [line for line in statement.body if line is not user]
+        return len(others) < 2 and not any(isinstance(line, ast.Import) for line in others)
+
+    def _spelled_in(self, block: list[ast.stmt]) -> Iterator[str]:
+        for node in (node for statement in block for node in ast.walk(statement)):
+            if name := self._names.spelled(node):
+                yield name
+
+
+def _all(parts: Iterable[Conditions]) -> Conditions:
+    together: list[Condition] = []
+    for part in parts:
+        if part is None:
+            return None
+        together += part
+    return together
+
+
+def _any(parts: list[Conditions]) -> Conditions:
+    possible = [part for part in parts if part is not None]
+    if len(possible) < 2:
+        return possible[0] if possible else None
+    if all(len(part) == 1 and not part[0].all_exist for part in possible):
+        return [Condition(tuple(name for part in possible for name in part[0].names), False)]
+    return []
+
+
+def _early_exits(block: list[ast.stmt], statement: ast.stmt) -> Iterator[ast.expr]:
+    """The tests of `if ...: return` shortly before a statement."""
+    index = bisect.bisect_left(block, start(statement), key=start)
+    for earlier in block[max(index - _MOST_EARLIER, 0) : index]:
+        if isinstance(earlier, ast.If) and isinstance(earlier.body[-1], (ast.Return, ast.Raise)):
+            yield earlier.test
+
+
+def _catches(handler: ast.ExceptHandler, errors: set[str]) -> bool:
+    return handler.type is None or bool(_words(handler.type) & {*errors, "Exception"})
+
+
+def _words(node: ast.AST) -> set[str]:
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}

@@ -1,0 +1,76 @@
+"""What a rule is, what it reports, and the fixes that it can ask for."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pmap_compat._tools.check.analysis.module import Module
+from pmap_compat._tools.source.documents.document import Location
+
+
+@dataclass(frozen=True)
+class UseOurs:
+    """Replace `node` by `pmap_compat.<name>`, called on `argument` if there is one."""
+
+    node: ast.expr
+    name: str
+    argument: ast.expr | None = None
+    options: str = ""  # what follows the argument, such as ", axis=1"
+
+
+@dataclass(frozen=True)
+class Reimport:
+    """Bind the same name to the dotted name `target`, or with None, import it no more."""
+
+    node: ast.alias
+    target: str | None
+
+
+@dataclass(frozen=True)
+class Respell:
+    """Replace `node` by `spelling`, and `import <module>` after each of the statements `after`."""
+
+    node: ast.expr
+    spelling: str
+    module: str = ""
+    after: tuple[ast.stmt, ...] = ()
+
+
+@dataclass(frozen=True)
+class Remove:
+    node: ast.stmt
+
+
+Fix = UseOurs | Reimport | Respell | Remove
+
+
+class Match(NamedTuple):
+    """What a rule found, in terms of the syntax tree."""
+
+    node: ast.AST
+    changed: str
+    advice: str
+    fix: Fix | None = None
+    safe: bool = False
+    imported_by: ast.alias | None = None
+
+
+class Rule(NamedTuple):
+    code: str
+    name: str
+    summary: str
+    page: str
+    find: Callable[[Module], Iterable[Match]]
+
+
+class Finding(NamedTuple):
+    """A match in terms of the file. It holds no syntax tree, so a long scan stays small."""
+
+    rule: Rule
+    location: Location
+    changed: str
+    advice: str
+    fix: str | None  # "safe" or "unsafe"

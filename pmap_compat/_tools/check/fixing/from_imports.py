@@ -1,0 +1,89 @@
+"""Points some names of an import statement elsewhere."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+
+from pmap_compat._tools.check.fixing.statements import insert_after
+from pmap_compat._tools.source.text import Edit, Text
+
+_MODULE = re.compile(r"from[\s\\]+(\w+(?:[\s\\]*\.[\s\\]*\w+)*)")
+_COMMA = re.compile(r"(?:[\s\\]|#[^\r\n]*[\r\n])*(,[ \t]*)")
+Import = ast.Import | ast.ImportFrom
+
+
+def reimport(text: Text, statement: Import, targets: Mapping[ast.alias, str | None]) -> list[Edit]:
+    """At least one name of the statement is still to be imported."""
+    home = getattr(statement, "module", None)  # None stands for a plain `import`
+    by_home: dict[str | None, dict[ast.alias, str]] = defaultdict(dict)
+    for alias in statement.names:
+        if target := targets.get(alias):
+            module, spelled = _import_of(target, alias, plain=home is None)
+            by_home[module][alias] = spelled
+    edits = []
+    if len(targets) == len(statement.names) and home not in by_home:
+        home = next(iter(by_home))
+        written = _MODULE.match(text.code, text.start(statement))
+        assert written and home
+        edits.append(Edit(*written.span(1), home))
+    staying = by_home.pop(home, {})
+    for alias, spelled in staying.items():
+        if spelled != ast.unparse(alias):
+            edits.append(Edit(text.start(alias), text.end(alias), spelled))
+    if leaving := [alias for alias in targets if alias not in staying]:
+        edits += [_with_blank_space(text, *cut) for cut in _joined(_cuts(text, statement, leaving))]
+    for module, names in by_home.items():
+        line = f"from {module} import {', '.join(names.values())}"
+        edits.append(insert_after(text, statement, line))
+    return edits
+
+
+def _import_of(target: str, alias: ast.alias, *, plain: bool) -> tuple[str | None, str]:
+    """The module after `from`, and what follows `import`."""
+    if plain:
+        return None, f"{target} as {alias.asname}" if alias.asname else target
+    module, _, name = target.rpartition(".")
+    if alias.name == "*":
+        return target, "*"
+    is_renamed = alias.asname or name != alias.name
+    return module, f"{name} as {alias.asname or alias.name}" if is_renamed else name
+
+
+def _cuts(text: Text, statement: Import, moved: Collection[ast.alias]) -> Iterator[tuple[int, int]]:
+    """Each moved name with one comma, and never a comment."""
+    aliases, bracketed = statement.names, text.of(statement).endswith(")")
+    last_kept = max(index for index, alias in enumerate(aliases) if alias not in moved)
+    tail = text.end(aliases[last_kept]), text.end(aliases[-1])
+    # Trailing names go with the comma before them, unless that would displace a comment.
+    one_line = aliases[last_kept].end_lineno == aliases[-1].end_lineno
+    if one_line or "#" not in text.code[tail[0] : text.line_end(tail[1])[0]] or not bracketed:
+        aliases = aliases[:last_kept]
+        if tail[0] < tail[1]:
+            yield tail
+    for alias in aliases:
+        if alias in moved:
+            yield text.start(alias), text.end(alias)
+            if comma := _COMMA.match(text.code, text.end(alias)):
+                yield comma.span(1)
+
+
+def _joined(cuts: Iterator[tuple[int, int]]) -> list[tuple[int, int]]:
+    joined: list[tuple[int, int]] = []
+    for start, end in sorted(cuts):
+        if joined and joined[-1][1] == start:
+            start = joined.pop()[0]
+        joined.append((start, end))
+    return joined
+
+
+def _with_blank_space(text: Text, start: int, end: int) -> Edit:
+    """Widens a cut that would leave an empty line, or spaces at the end of one."""
+    line_end, newline = text.line_end(end)
+    if text.code[end:line_end].strip() or not text.code[start].isalpha():
+        return Edit(start, end)
+    line_start = text.line_start(start)
+    kept = text.code[line_start:start].rstrip()
+    return Edit(line_start + len(kept), line_end + (0 if kept else len(newline)))

@@ -1,0 +1,104 @@
+"""What the source of a distribution needs of JAX."""
+
+from __future__ import annotations
+
+import ast
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from pmap_compat._older import Version
+from pmap_compat._tools.check import checker
+from pmap_compat._tools.check.analysis.context import Context
+from pmap_compat._tools.check.analysis.guards import Condition
+from pmap_compat._tools.check.analysis.module import Module
+from pmap_compat._tools.check.installed import interpreters
+from pmap_compat._tools.source.documents import storage
+from pmap_compat._tools.source.errors import SourceError
+from pmap_compat._tools.source.names import is_jax
+from pmap_compat._tools.source.tree import start
+
+_IMPORTS_JAX = re.compile(rb"(?:import|from|,)[ \t]+jax(?:lib)?\b")
+
+
+class Need(NamedTuple):
+    name: str  # as in `analysis.uses`, or as in `interpreters`
+    file: str
+    line: int
+    on_import: bool  # of its module, and not only when a function is called
+    conditions: list[Condition]  # under which the code is reached
+
+
+class Source:
+    def __init__(self, files: Mapping[str, Path], version: Version) -> None:
+        self.needs: list[Need] = []
+        self.calls_pmap = False
+        self.errors: list[tuple[Path, str]] = []
+        self._files, self._context = files, Context(version)
+        supplied: set[str] = set()
+        for file, path in files.items():
+            try:
+                data = storage.read(path)
+                if b"jax" in data and _IMPORTS_JAX.search(data):
+                    module = checker.analyse(data, self._context)
+                    self.needs += _needs(module, file)
+                    self.calls_pmap |= any(module.names.references({"jax.pmap"}))
+                    supplied.update(_assigned(module))
+            except SourceError as error:
+                self.errors.append((path, str(error)))
+        self.needs = [need for need in self.needs if need.name not in supplied]
+
+    def loaded_with_package(self) -> set[str]:
+        """The files that a plain `import` of its packages runs."""
+        packages = {posixpath.dirname(f) for f in self._files if f.endswith("/__init__.py")}
+        tops = [folder for folder in packages if posixpath.dirname(folder) not in packages]
+        pending = [f"{top}/__init__.py" for top in tops] + [f for f in self._files if "/" not in f]
+        loaded = set(pending)
+        for file in pending:
+            for stem in self._imported_by(file):
+                found = self._files.keys() & {f"{stem}.py", f"{stem}/__init__.py"}
+                pending += found - loaded
+                loaded |= found
+        return loaded
+
+    def _imported_by(self, file: str) -> Iterator[str]:
+        try:
+            module = checker.analyse(storage.read(self._files[file]), self._context)
+        except SourceError:
+            return
+        for alias in module.tree.all(ast.alias):
+            if module.scopes.function_of(alias) or module.to_fail(alias, alias.name) is None:
+                continue
+            statement = module.tree.parents[alias]
+            level = getattr(statement, "level", 0)
+            parts = file.split("/")[:-level] if level else []
+            parts += f"{getattr(statement, 'module', None) or ''}.{alias.name}".strip(".").split(
+                "."
+            )
+            yield from ("/".join(parts[: depth + 1]) for depth in range(len(parts)))
+
+
+def _needs(module: Module, file: str) -> Iterator[Need]:
+    has_many_stars = len(module.names.starred) > 1
+    uses = [
+        (node, name)
+        for node, name in module.uses
+        # Of a bare name, its import is the need, or it may come from anywhere.
+        if not (isinstance(node, ast.Name) and (module.names.origin(node) or has_many_stars))
+    ]
+    for node, name in [*uses, *interpreters.unserved(module)]:
+        if module.guards.is_unevaluated(node):
+            continue
+        if (conditions := module.to_fail(node, name)) is not None:
+            is_rule = name in interpreters.OLD_PRIMITIVES  # it fails only when it is applied
+            on_import = module.scopes.function_of(node) is None and not is_rule
+            yield Need(name, file, start(node)[0], on_import, conditions)
+
+
+def _assigned(module: Module) -> Iterator[str]:
+    """The names that it puts into JAX itself."""
+    for node in module.tree.all(ast.Attribute):
+        if type(node.ctx) is ast.Store and is_jax(owner := module.names.dotted(node.value)):
+            yield f"{owner}.{node.attr}"

@@ -1,0 +1,101 @@
+"""Which names this JAX has, by itself and under the options of `run`. It finds out by trying."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+import warnings
+from collections.abc import Collection
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import jax
+
+from pmap_compat import _events, _jax, _patch
+from pmap_compat._older import UNSERVED_USES, Kind, Version, format_version
+from pmap_compat._older.versions import NEWEST
+from pmap_compat._tools.check.analysis.uses import entry_for
+from pmap_compat._tools.check.installed.interpreters import OLD_PRIMITIVES
+
+# A JAX from before the upgrade cannot say what the next one lacks, so the table alone answers.
+IS_LIVE = not _jax.LEGACY_ENGINE_IS_DEFAULT
+VERSION: Version = jax.__version_info__[:3] if IS_LIVE else NEWEST  # type: ignore[assignment]
+
+
+class Run(NamedTuple):
+    written_for: Version | None = None
+
+    def __str__(self) -> str:
+        return (
+            f"run --written-for {format_version(self.written_for)}" if self.written_for else "run"
+        )
+
+
+def lacking(names: Collection[str], run: Run | None) -> dict[str, str]:
+    """Each of `names` that cannot be used, with the part of it that is not there."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        stack.enter_context(_events.muted())
+        warnings.simplefilter("ignore")
+        if run and IS_LIVE:
+            version = format_version(run.written_for) if run.written_for else None
+            stack.enter_context(_patch.install(written_for=version))
+        return {name: part for name in names if (part := _lacking(name, run))}
+
+
+def _lacking(name: str, run: Run | None) -> str | None:
+    if name in UNSERVED_USES or name in OLD_PRIMITIVES:
+        return name
+    entry = entry_for(name)
+    is_tried = IS_LIVE and entry is not None and entry.kind is Kind.NAME
+    if entry and entry.gone <= VERSION and not is_tried:
+        if run is None or not entry.is_restored(written_for=run.written_for):
+            return entry.name
+        if entry.kind in (Kind.KEYWORD, Kind.ATTRIBUTE):  # only a call or a value would show them
+            return None
+    if not IS_LIVE:
+        return None
+    if name.startswith("jax_"):
+        return None if name in jax.config.values or hasattr(jax.config, name) else name
+    dotted, _, keyword = name.removesuffix("=)").partition("(")
+    value, missing = _resolve(dotted)
+    if keyword:  # a function that is missing is a need of its own
+        return name if callable(value) and not _takes(value, keyword) else None
+    return entry.name if missing and entry and is_tried else missing
+
+
+def _resolve(dotted: str) -> tuple[object, str | None]:
+    """The value of a name if it can be known, or else the first part that is missing, if any."""
+    path, *rest = dotted.split(".")
+    value: object = importlib.import_module(path)
+    for word in rest:
+        if not isinstance(value, (ModuleType, type)) and value is not jax.config:
+            return None, None  # an object's attributes may change while a program runs
+        path = f"{path}.{word}"
+        try:
+            value = getattr(value, word)
+        except AttributeError:
+            try:
+                value = importlib.import_module(path)
+            except Exception as error:  # a module that is there may need TensorFlow or a GPU
+                is_absent = isinstance(error, ModuleNotFoundError)
+                is_absent = is_absent and f"{path}.".startswith(f"{getattr(error, 'name', '')}.")
+                return None, path if is_absent else None
+    return value, None
+
+
+def _takes(function: Any, keyword: str) -> bool:
+    """Whether the function or a wrapper round it names the keyword, or it takes any."""
+    while True:
+        try:
+            parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+        except (TypeError, ValueError):  # it is compiled
+            passes_on = True
+        else:
+            if any(p.name == keyword and p.kind is not p.POSITIONAL_ONLY for p in parameters):
+                return True
+            passes_on = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        if not passes_on or not hasattr(function, "__wrapped__"):
+            return passes_on
+        function = function.__wrapped__

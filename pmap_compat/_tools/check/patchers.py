@@ -1,0 +1,87 @@
+"""The files of a project that replace `jax.pmap` and its like, and the modules that they reach.
+
+The whole project is searched, since pre-commit names only the files that changed.
+"""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from pmap_compat._tools.check import checker
+from pmap_compat._tools.check.analysis.module import Module
+from pmap_compat._tools.files import short_path
+from pmap_compat._tools.source.documents import storage
+from pmap_compat._tools.source.documents.discovery import source_files
+from pmap_compat._tools.source.errors import SourceError
+
+_SWAPPED = rb"(?:pmap|device_put_\w+)"
+_MAY_PATCH = re.compile(rb"fake_pmap|%s[\"']|\.%s[ \t]*=" % (_SWAPPED, _SWAPPED))
+_ROOT_MARKS = (".git", "pyproject.toml", "setup.py")
+
+
+class Patchers:
+    def __init__(self) -> None:
+        self._roots: dict[Path, Path] = {}
+        self._by_root: dict[Path, dict[Path, dict[str, str]]] = {}
+
+    def of(self, path: Path, named: Path) -> dict[str, str]:
+        """The attributes of jax that are replaced for `path`, which lies at or below `named`."""
+        if named not in self._roots:
+            self._roots[named] = _root(Path(os.path.abspath(named)))
+        path, root = Path(os.path.abspath(path)), self._roots[named]
+        if root not in self._by_root:
+            self._by_root[root] = _search(root)
+        return self._by_root[root].get(path, {})
+
+
+def _root(named: Path) -> Path:
+    for folder in (named, *named.parents):
+        if any(os.path.exists(folder / mark) for mark in _ROOT_MARKS):
+            return folder
+    here = Path.cwd()
+    return here if named.is_relative_to(here) and here != here.parent else named
+
+
+def _search(root: Path) -> dict[Path, dict[str, str]]:
+    files = [f for f in source_files(root, lambda _: False, lambda _: None) if f.suffix == ".py"]
+    # Matching imports by single words may reach too many files, but never too few.
+    by_word = defaultdict(list)
+    for file in files:
+        by_word[file.parent.name if file.stem == "__init__" else file.stem].append(file)
+    imported: dict[Path, list[Path]] = {}
+    found: dict[Path, dict[str, str]] = defaultdict(dict)
+    for patcher in files:
+        module = _analyse(patcher, _MAY_PATCH)
+        if module is None or not module.patched:
+            continue
+        is_shared = patcher.name == "conftest.py"  # its fixtures serve every test below it
+        pending = [f for f in files if f.is_relative_to(patcher.parent)] if is_shared else [patcher]
+        reached = set(pending)
+        for file in pending:
+            found[file] |= dict.fromkeys(module.patched, short_path(str(patcher), os.getcwd()))
+            if file not in imported:
+                imported[file] = [f for word in _imported_words(file) for f in by_word[word]]
+            pending += set(imported[file]) - reached
+            reached.update(imported[file])
+    return found
+
+
+def _imported_words(file: Path) -> set[str]:
+    module = _analyse(file, re.compile(b"import"))
+    if module is None:
+        return set()
+    names = [alias.name for alias in module.tree.all(ast.alias)]
+    names += [statement.module or "" for statement in module.tree.all(ast.ImportFrom)]
+    return {word for name in names for word in name.split(".")}
+
+
+def _analyse(file: Path, wanted: re.Pattern[bytes]) -> Module | None:
+    try:
+        data = storage.read(file)
+        return checker.analyse(data) if wanted.search(data) else None
+    except SourceError:  # if it is to be checked, the scan reports it
+        return None

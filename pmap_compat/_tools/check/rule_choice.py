@@ -1,0 +1,65 @@
+"""Which rules apply to a file, and which files are left out."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from pmap_compat._tools import project
+from pmap_compat._tools.check.rules import RULES, codes
+from pmap_compat._tools.project import UsageError
+
+
+@dataclass(frozen=True)
+class Settings:
+    root: Path = Path()
+    select: frozenset[str] = frozenset(RULES)
+    ignore: frozenset[str] = frozenset()
+    exclude: tuple[str, ...] = ()
+
+    def excludes(self, path: Path) -> bool:
+        """A pattern matches a name at any depth, or a path from the root; folders count whole."""
+        if not self.exclude:
+            return False
+        parts = path.relative_to(self.root).parts
+        prefixes = ["/".join(parts[: depth + 1]) for depth in range(len(parts))]
+        for pattern in self.exclude:
+            candidates = prefixes if "/" in pattern.rstrip("/") else parts
+            if fnmatch.filter(candidates, pattern.removeprefix("./").strip("/")):
+                return True
+        return False
+
+
+class SettingsFinder:
+    """Each file takes the settings nearest to it, so the projects of a monorepo keep their own."""
+
+    def __init__(self, select: frozenset[str] | None, ignore: frozenset[str]) -> None:
+        self._select, self._ignore = select, ignore
+        self._by_folder: dict[Path, Settings] = {}
+
+    def codes_for(self, path: Path) -> frozenset[str]:
+        if self._select is not None:
+            return self._select - self._ignore
+        settings = self._nearest(Path(os.path.abspath(path)).parent)
+        return settings.select - settings.ignore - self._ignore
+
+    def excludes(self, path: Path) -> bool:
+        path = Path(os.path.abspath(path))
+        return self._nearest(path.parent).excludes(path)
+
+    def _nearest(self, folder: Path) -> Settings:
+        if folder not in self._by_folder:
+            found = project.nearest(folder)
+            self._by_folder[folder] = _settings(found) if found else Settings()
+        return self._by_folder[folder]
+
+
+def _settings(found: project.Project) -> Settings:
+    file, table = found
+    try:
+        select, ignore = codes(table.get("select", RULES)), codes(table.get("ignore", ()))
+    except UsageError as error:
+        raise UsageError(f"{file}: {error}") from None
+    return Settings(file.parent, select, ignore, tuple(table.get("exclude", ())))

@@ -1,0 +1,51 @@
+"""Which rule reports an entry of the table, and the words that they share."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from pmap_compat._older import Entry, Kind, Level, format_version
+from pmap_compat._tools.check.analysis.module import Module
+from pmap_compat._tools.check.analysis.uses import Use, entry_for
+from pmap_compat._tools.check.findings import Match
+
+_BY_LAST_PART = {
+    "device_put_replicated": "PM002",
+    "device_put_sharded": "PM002",
+    "PmapSharding": "PM003",
+    "PmapFunction": "PM004",
+    "pmap_lib": "PM004",
+    "xla_pmap_p": "PM004",
+    "jax_pmap_shmap_merge": "PM005",
+    "jax_pmap_no_rank_reduction": "PM005",
+}
+
+
+def code_for(name: str) -> str:
+    """The rule for a name that JAX lacks."""
+    if code := _BY_LAST_PART.get(name.rpartition(".")[2]):
+        return code
+    entry = entry_for(name)
+    if entry and entry.moved_to and entry.kind in (Kind.NAME, Kind.MODULE):
+        return "PM011"
+    return "PM004" if name.startswith("jax.interpreters.pxla.") else "PM012"
+
+
+def removed(module: Module, code: str) -> Iterator[tuple[Use, Entry, Match]]:
+    """Each use that this rule reports, with a match that the rule may refine."""
+    for use, entry in module.removed:
+        if code_for(use.name) == code:
+            node = use.node
+            is_bare = isinstance(node, ast.Name)
+            origin = node if isinstance(node, ast.alias) else None
+            imported_by = module.names.origin(node) if is_bare else origin
+            yield use, entry, Match(node, entry.removal, _advice(entry), imported_by=imported_by)
+
+
+def _advice(entry: Entry) -> str:
+    if entry.level is None:
+        return entry.advice or "nothing restores it"
+    option = f" --written-for {format_version(entry.written_for)}" * (entry.level is not Level.RUN)
+    restored = f"`pmap-compat run{option}` restores it"
+    return f"{entry.advice} ({restored})" if entry.advice else restored

@@ -1,0 +1,78 @@
+"""PM005: the options that chose the pmap engine are gone."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from pmap_compat._tools.check.analysis.module import Module
+from pmap_compat._tools.check.analysis.uses import CONFIGS
+from pmap_compat._tools.check.findings import Match, Remove, Rule
+from pmap_compat._tools.source.tree import literal
+
+PAGE = """\
+jax_pmap_shmap_merge=False selected the legacy engine until JAX 0.10 removed both. Setting or
+reading the option now raises AttributeError, and the variable JAX_PMAP_SHMAP_MERGE is ignored
+without a word. The same goes for jax_pmap_no_rank_reduction.
+
+    - jax.config.update("jax_pmap_shmap_merge", False)
+
+Use pmap_compat.pmap, or `pmap-compat run`, for the behaviour that the option kept. Under `run`,
+both options exist again.
+
+Fix: unsafe. It deletes a statement that only sets the option. On JAX 0.8 and 0.9 that changes the
+engine of any jax.pmap that remains, in your dependencies too.
+"""
+
+_OPTIONS = ("jax_pmap_shmap_merge", "jax_pmap_no_rank_reduction")
+_VARIABLES = frozenset(option.upper() for option in _OPTIONS)
+_ATTRIBUTES = frozenset(f"{config}.{option}" for config in CONFIGS for option in _OPTIONS)
+_SETTERS = frozenset({*(f"{c}.update" for c in CONFIGS), "os.environ.setdefault", "os.putenv"})
+_READERS = frozenset(f"{c}.{way}" for c in CONFIGS for way in ("read", "_read", "values"))
+_ADVICE = "delete it, and use pmap_compat.pmap for the legacy behaviour"
+
+
+def find(module: Module) -> Iterator[Match]:
+    if "jax_pmap_" not in module.text.code and "JAX_PMAP_" not in module.text.code:
+        return
+    for node, name, imported_by in module.unguarded(_ATTRIBUTES):
+        yield _option(node, name.rpartition(".")[2])._replace(imported_by=imported_by)
+    for key in module.tree.all(ast.Constant):
+        word = literal(key, str)
+        if word not in _OPTIONS and word not in _VARIABLES:
+            continue
+        user, sets = _use_of(module, key)
+        if user is None or module.is_guarded(key, word):
+            continue
+        fix = Remove(module.tree.statement(key)) if sets else None
+        if word in _VARIABLES and user.startswith("os."):
+            yield Match(key, f"JAX 0.10 ignores the variable {word}", _ADVICE, fix)
+        elif word in _OPTIONS and user.startswith("jax."):
+            yield _option(key, word)._replace(fix=fix)
+
+
+def _option(node: ast.AST, option: str) -> Match:
+    return Match(node, f"the option {option} is gone from JAX 0.10", _ADVICE)
+
+
+def _use_of(module: Module, key: ast.Constant) -> tuple[str | None, bool]:
+    """What the string is a key to, and whether its statement does nothing but set it."""
+    parent, statement = module.tree.parents[key], module.tree.statement(key)
+    if isinstance(parent, ast.Call) and parent.args[:1] == [key]:
+        callee = module.names.callee(parent)
+        if callee in _SETTERS:
+            alone = isinstance(statement, ast.Expr) and statement.value is parent
+            return callee, alone and isinstance(parent.args[-1], (ast.Constant, ast.Name))
+        return callee if callee in _READERS else None, False
+    if isinstance(parent, ast.Subscript):
+        table = module.names.dotted(parent.value)
+        if table == "os.environ" and isinstance(parent.ctx, ast.Store):
+            alone = isinstance(statement, ast.Assign) and statement.targets == [parent]
+            return table, alone and isinstance(getattr(statement, "value", None), ast.Constant)
+        return table if table in _READERS else None, False
+    return None, False
+
+
+RULE = Rule(
+    "PM005", "removed-option", "the options that chose the pmap engine are gone", PAGE, find
+)

@@ -1,0 +1,101 @@
+"""A run of `check` over many files."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from pmap_compat._tools.check import checker, observed
+from pmap_compat._tools.check.analysis.context import Context
+from pmap_compat._tools.check.findings import Finding
+from pmap_compat._tools.check.patchers import Patchers
+from pmap_compat._tools.check.rule_choice import SettingsFinder
+from pmap_compat._tools.check.terminal import with_progress
+from pmap_compat._tools.source import diff
+from pmap_compat._tools.source.documents import storage
+from pmap_compat._tools.source.documents.discovery import source_files
+from pmap_compat._tools.source.errors import SourceError
+
+Action = Literal["check", "fix", "diff"]
+
+
+@dataclass
+class Report:
+    files: int = 0
+    fixed: int = 0  # or would be, for a diff
+    findings: list[tuple[Path, Finding]] = field(default_factory=list)
+    errors: list[tuple[Path, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # on reads of a run that could not be used
+    diff: list[bytes] = field(default_factory=list)
+
+
+def scan(
+    roots: Sequence[Path],
+    settings: SettingsFinder,
+    action: Action,
+    unsafe: bool,
+    run: observed.Observed | None = None,
+) -> Report:
+    report, patchers = Report(notes=list(run.notes) if run else []), Patchers()
+
+    def unreadable(error: OSError) -> None:
+        report.errors.append((Path(error.filename), f"cannot be read: {error.strerror}"))
+
+    # Listed first, so that faulty settings stop the run before any file is rewritten.
+    files: dict[str, tuple[Path, Path, frozenset[str]]] = {}
+    for root in roots:
+        for path in source_files(root, settings.excludes, unreadable):
+            files.setdefault(os.path.realpath(path), (path, root, settings.codes_for(path)))
+    for real, (path, root, codes) in with_progress(list(files.items()), "file"):
+        try:
+            data = storage.read(path)
+            context = Context(patched=functools.cache(functools.partial(patchers.of, path, root)))
+            if run and real in run.by_file and not storage.is_notebook(path):
+                context = context._replace(reads=_reads(report, path, data, run.by_file[real]))
+            if action == "check":
+                findings = checker.check(path, data, codes, context)
+            else:
+                findings = _fix(report, path, data, codes, context, action, unsafe)
+        except SourceError as error:
+            report.errors.append((path, str(error)))
+        except MemoryError:
+            report.errors.append((path, "there is not enough memory to check it"))
+        else:
+            report.files += 1
+            report.findings += [(path, finding) for finding in findings]
+    return report
+
+
+def _reads(
+    report: Report, path: Path, data: bytes, sightings: list[observed.Sighting]
+) -> frozenset[int]:
+    places = list(observed.locate(checker.analyse(data), sightings))
+    report.notes += [f"{path}:{line}: {why}" for line, why in places if isinstance(why, str)]
+    return frozenset(end for _, end in places if isinstance(end, int))
+
+
+def _fix(
+    report: Report,
+    path: Path,
+    data: bytes,
+    codes: frozenset[str],
+    context: Context,
+    action: Action,
+    unsafe: bool,
+) -> list[Finding]:
+    try:
+        result, fixed, left = checker.fix(path, data, codes, context, unsafe=unsafe)
+        if result != data and action == "fix":
+            storage.replace(path, data, result)
+    except SourceError as error:
+        findings = checker.check(path, data, codes, context)  # raises too if the file is at fault
+        report.errors.append((path, str(error)))
+        return findings
+    if result != data and action == "diff":
+        report.diff += diff.unified(path, data, result)
+    report.fixed += fixed
+    return left

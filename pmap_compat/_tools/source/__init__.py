@@ -1,0 +1,1 @@
+"""Users' source files: reading them, resolving their names, editing them and showing the change."""

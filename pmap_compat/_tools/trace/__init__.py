@@ -1,0 +1,1 @@
+"""What a run did, and how its processes tell the launcher."""

@@ -1,0 +1,147 @@
+"""Comparing a function that has left pmap with its recorded calls."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+import pmap_compat
+from pmap_compat._tools.compare.folder import PROGRAM, Folder
+from pmap_compat._tools.compare.render import comparison_text
+from tests.compare.watching import compare_with, record_then_compare, watch
+from tests.support import needs_our_engine, ramp
+
+pytestmark = needs_our_engine
+
+BATCH = np.sin(ramp(4, 2, 3))
+
+
+def make_step(reduce=lambda x: lax.pmean(x, "i"), pick=lambda key: key.reshape(())):
+    def step(w, x, key):
+        noisy = x + 0.1 * jax.random.normal(pick(key), x.shape)
+        return w - 0.1 * reduce(jax.grad(lambda w: ((noisy @ w - 1) ** 2).mean())(w)), 2 * x
+
+    return step
+
+
+def train(step, w, x):
+    keys = jax.random.split(jax.random.key(0), 4)
+    for _ in range(7):
+        w, _ = step(w, x, keys)
+
+
+def sharded(step, check_vma=False):
+    specs = {"in_specs": (P(), P("i"), P("i")), "out_specs": (P(), P("i"))}
+    return jax.shard_map(step, mesh=Mesh(jax.devices()[:4], "i"), check_vma=check_vma, **specs)
+
+
+def train_global(step):
+    train(step, jnp.ones(3, "float32"), BATCH.reshape(8, 3))
+
+
+@pytest.fixture(scope="module")
+def baseline(tmp_path_factory):
+    path = tmp_path_factory.mktemp("moved")
+    recording = watch(lambda: train(pmap_compat.pmap(make_step(), "i"), np.ones((4, 3)), BATCH))
+    Folder(path).save(PROGRAM, recording)
+    return path
+
+
+@pytest.mark.parametrize("replay", [False, True])
+def test_a_right_move_agrees(baseline, replay):
+    def program():
+        train_global(jax.jit(sharded(make_step()), donate_argnums=0))
+
+    comparison = compare_with(baseline, program, replay=replay)
+    assert comparison.agrees and comparison.compared == 5, comparison_text(comparison)
+    assert "Followed to jit or shard_map: make_step.<locals>.step" in comparison_text(comparison)
+
+
+def test_so_does_one_behind_as_pmap_under_the_name_that_migrate_gives(baseline):
+    def program():
+        @jax.jit
+        def step_sharded(w, x, key):
+            return sharded(make_step())(w, x, key)
+
+        roles = "replicated", "batch", "rows"
+        step = pmap_compat.as_pmap(step_sharded, in_roles=roles, out_roles=roles[:2])
+        train(step, np.ones((4, 3)), BATCH)
+
+    comparison = compare_with(baseline, program)
+    assert comparison.agrees and comparison.compared == 5
+
+
+def first_key(key):
+    return jax.random.wrap_key_data(lax.all_gather(jax.random.key_data(key), "i")[0, 0])
+
+
+MISTAKES = {
+    "a lost pmean": lambda: sharded(make_step(reduce=lambda x: x)),
+    "one key on all devices": lambda: sharded(make_step(pick=first_key)),
+    "a gradient n times too large": lambda: sharded(make_step(), check_vma=True),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_planted_mistake_is_caught_at_its_first_call(baseline, mistake):
+    comparison = compare_with(baseline, lambda: train_global(jax.jit(MISTAKES[mistake]())))
+    first = comparison.divergences[0]
+    assert (first.number, first.inputs, [leaf.path for leaf in first.outputs]) == (
+        1,
+        [],
+        ["out[0]"],
+    )
+    assert "It has left pmap" in comparison_text(comparison)
+
+
+def test_copies_that_differ_are_caught_though_the_first_is_right(baseline):
+    def only_on_device_0(x):
+        return jnp.where(lax.axis_index("i") == 0, lax.pmean(x, "i"), x)
+
+    step = make_step(reduce=only_on_device_0)
+    first = compare_with(baseline, lambda: train_global(jax.jit(sharded(step)))).divergences[0]
+    assert first.number == 1 and "at [3, 0]" in first.outputs[0].detail
+
+
+def test_a_jit_of_another_name_is_explained(baseline):
+    def program():
+        train_global(jax.jit(lambda *args: sharded(make_step())(*args)))
+
+    assert "inside another jit" in comparison_text(compare_with(baseline, program))
+
+
+def scale(x, factor=2):
+    return factor * x
+
+
+def test_a_program_that_always_used_both_is_unaffected(tmp_path):
+    def program():
+        jax.jit(scale)(ramp(4))
+        pmap_compat.pmap(scale)(ramp(4) + 1)
+        pmap_compat.pmap(lambda x: x)(ramp(4))
+        jax.jit(lambda x: x + 1)(ramp(4))
+
+    assert record_then_compare(tmp_path, program, program).agrees
+
+
+def test_one_of_two_maps_of_a_function_may_move(tmp_path):
+    def program(second, factor):
+        first = pmap_compat.pmap(scale)
+        second = second(functools.partial(scale, factor=factor))
+        for _ in range(2):
+            second(first(ramp(4)))
+
+    def bare_shard_map(f):
+        return jax.shard_map(mesh=Mesh(jax.devices()[:4], "i"), in_specs=P("i"), out_specs=P("i"))(
+            f
+        )
+
+    before = functools.partial(program, pmap_compat.pmap, 3)
+    assert record_then_compare(tmp_path, before, lambda: program(bare_shard_map, 3)).agrees
+    wrong = compare_with(tmp_path, lambda: program(jax.jit, 4))
+    assert [entry.number for entry in wrong.divergences] == [2, 4]

@@ -1,0 +1,270 @@
+"""What is recorded of a run, and how its calls are matched with another's."""
+
+import copy
+import dataclasses
+import functools
+import json
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pmap_compat
+from pmap_compat._tools.compare import journal
+from pmap_compat._tools.compare.model import BaselineError
+from pmap_compat._tools.compare.render import comparison_json, comparison_text, omissions
+from tests.compare.watching import record_then_compare, watch
+from tests.launch.commands import needs_new_jax
+from tests.support import ROOT
+
+ROWS = np.ones((1, 3), np.float32)
+
+
+def double(x):
+    return {"twice": 2 * x}
+
+
+def negate(x):
+    return -x
+
+
+def calls(recording):
+    return [(call.function, call.number) for call in recording.calls]
+
+
+def divergences(comparison):
+    return [(entry.kind, entry.function, entry.number) for entry in comparison.divergences]
+
+
+def test_each_way_to_pmap_is_seen_once_and_restored():
+    before = jax.pmap, jax.jit, pmap_compat.pmap
+
+    def program():
+        jax.pmap(double)(ROWS)
+        pmap_compat.pmap(fun=jax.jit(functools.partial(double)))(x=ROWS)
+        compiled = pmap_compat.pmap(negate).lower(ROWS).compile()
+        compiled(ROWS)
+
+    assert calls(watch(program)) == [("double", 1), ("double", 2), ("negate", 1)]
+    assert (jax.pmap, jax.jit, pmap_compat.pmap) == before
+
+
+def test_a_program_may_install_the_shim_itself():
+    def program():
+        with pmap_compat.install():
+            jax.pmap(negate)(ROWS)
+
+    assert calls(watch(program)) == [("negate", 1)]
+
+
+def test_only_top_level_calls_are_stored_and_the_others_are_named():
+    def program():
+        jax.grad(lambda x: pmap_compat.pmap(negate)(x).sum())(ROWS)
+        pmap_compat.pmap(pmap_compat.pmap(double))(ROWS[None])
+
+    recording = watch(program)
+    assert calls(recording) == [("double", 1)]
+    assert omissions(recording) == ["calls under jit, grad or another transformation, of negate"]
+
+
+def test_a_watched_function_behaves_as_the_original():
+    def program():
+        class Model:
+            @functools.partial(pmap_compat.pmap, static_broadcasted_argnums=0)
+            def apply(self, x):
+                return x + 1
+
+        mapped = pmap_compat.pmap(negate)
+        assert (type(mapped).__name__, mapped.__name__) == ("PmapFunction", "negate")
+        assert Model().apply(ROWS)[0, 0] == 2
+        assert copy.copy(mapped)(ROWS)[0, 0] == -1
+
+    assert len(watch(program).calls) == 2
+
+
+@needs_new_jax  # the legacy engine's functions need cloudpickle
+def test_a_watched_function_can_be_sent_to_a_worker():
+    recording = watch(lambda: pickle.loads(pickle.dumps(pmap_compat.pmap(negate)))(ROWS))
+    assert calls(recording) == [("negate", 1)]
+
+
+def test_donated_inputs_are_read_first_and_still_donated():
+    def program():
+        step = pmap_compat.pmap(negate, donate_argnums=0)
+        state = step(ROWS.astype(jnp.bfloat16))
+        step(state).block_until_ready()
+        assert state.is_deleted()
+        with pytest.raises((RuntimeError, ValueError)):
+            step(state)
+
+    with jax.transfer_guard_device_to_host("disallow"):
+        _, second, third = watch(program).calls
+    leaf = second.inputs[1]
+    assert (leaf.path, leaf.kind) == ("args[0]", "bfloat16")
+    assert np.frombuffer(leaf.array.data, leaf.array.storage).tolist() == [-1, -1, -1]
+    assert third.error is not None
+
+
+def test_a_busy_lambda_does_not_hide_another():
+    def program():
+        busy = jax.pmap(lambda x: x)
+        for _ in range(50):
+            busy(ROWS)
+        jax.pmap(lambda x: x + 1)(ROWS)
+
+    recording = watch(program)
+    assert [number for _, number in calls(recording)] == [1, 2, 3, 4, 5, 51]
+    assert omissions(recording)[0].startswith("45 later calls")
+
+
+def test_a_failure_to_record_spares_the_program_and_voids_the_recording(monkeypatch, capsys):
+    def full_disk(path, data):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(journal, "_append", full_disk)
+    results = []
+    with pytest.raises(BaselineError, match="could not be recorded"):
+        watch(lambda: results.append(jax.pmap(negate)(ROWS)))
+    assert results[0][0, 0] == -1
+    assert "No space left" in capsys.readouterr().err
+
+
+def loop(steps, scale_at=None):
+    first, second = jax.pmap(negate), jax.pmap(double)
+    for step in range(1, steps + 1):
+        second(first(ROWS * (1.01 if step == scale_at else 1)))
+
+
+def test_the_report_leads_with_the_earliest_divergence_and_blames_its_inputs(tmp_path):
+    comparison = record_then_compare(tmp_path, lambda: loop(4), lambda: loop(4, scale_at=3))
+    assert divergences(comparison) == [("different", "negate", 3), ("different", "double", 3)]
+    lines = comparison_text(comparison).splitlines()
+    assert lines[0].endswith(f"test_recording.py:{negate.__code__.co_firstlineno}), call 3 differs")
+    assert "out: largest error 0.00999999" in lines[2] and "inputs already differed" in lines[3]
+    report = json.loads(comparison_json(comparison))
+    assert not report["agrees"] and report["divergences"][0]["inputs_differed"]
+    assert report["divergences"][1]["outputs"][0]["path"] == "out['twice']"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "kind", "number"),
+    [(3, 2, "missing", 3), (2, 3, "new", 3), (20, 19, "missing", 20), (19, 20, "new", 20)],
+)
+def test_a_change_in_the_number_of_calls_is_a_difference(before, after, kind, number, tmp_path):
+    comparison = record_then_compare(tmp_path, lambda: loop(before), lambda: loop(after))
+    assert set(divergences(comparison)) == {(kind, "negate", number), (kind, "double", number)}
+
+
+def test_a_run_with_no_call_never_passes(tmp_path):
+    comparison = record_then_compare(tmp_path, lambda: loop(1), lambda: None)
+    assert not comparison.agrees and "nothing was compared" in comparison_text(comparison)
+
+
+def test_a_call_that_now_raises_is_a_difference(tmp_path):
+    def rejected():
+        with pytest.raises(ValueError):
+            jax.pmap(negate)(1.0)
+
+    comparison = record_then_compare(tmp_path, lambda: jax.pmap(negate)(ROWS), rejected)
+    assert "this one raised ValueError" in comparison_text(comparison)
+
+
+def test_the_engine_and_the_inputs_home_do_not_matter(tmp_path):
+    comparison = record_then_compare(
+        tmp_path,
+        lambda: jax.pmap(negate)(np.full((1, 3), 0.1)),
+        lambda: pmap_compat.pmap(negate)(jnp.full((1, 3), 0.1)),
+    )
+    assert comparison.agrees and comparison.compared == 1
+
+
+def test_an_option_that_moves_numbers_is_pointed_out(tmp_path):
+    def program(partitionable):
+        with jax.threefry_partitionable(partitionable):
+            jax.pmap(negate)(ROWS)
+
+    comparison = record_then_compare(tmp_path, lambda: program(False), lambda: program(True))
+    assert "jax_threefry_partitionable, False -> True (changes" in comparison_text(comparison)
+
+
+def in_threads(values, offset=0):
+    def task(x):
+        return x + offset
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(jax.pmap(task), [ROWS * value for value in values]))
+
+
+def test_calls_from_threads_are_matched_in_any_order(tmp_path):
+    forward, backward = range(20), range(19, -1, -1)
+    same = record_then_compare(tmp_path, lambda: in_threads(forward), lambda: in_threads(backward))
+    assert same.agrees and same.compared == 5
+
+    changed = record_then_compare(
+        tmp_path, lambda: in_threads(forward), lambda: in_threads(backward, offset=1)
+    )
+    assert [bool(entry.inputs) for entry in changed.divergences] == [False] * 5
+
+    other_inputs = record_then_compare(
+        tmp_path, lambda: in_threads(forward), lambda: in_threads(range(100, 120))
+    )
+    assert [bool(entry.inputs) for entry in other_inputs.divergences] == [True] * 5
+
+
+def test_jit_of_pmap_is_recorded_as_the_pmap(tmp_path):
+    comparison = record_then_compare(
+        tmp_path, lambda: jax.jit(jax.pmap(negate))(ROWS), lambda: pmap_compat.pmap(negate)(ROWS)
+    )
+    assert comparison.agrees and omissions(comparison.baseline) == []
+
+
+def test_each_map_of_a_factory_has_a_quota_and_a_map_in_a_loop_has_one():
+    def program():
+        train, test = (pmap_compat.pmap(lambda x, k=k: x * k) for k in (1, 2))
+        for _ in range(9):
+            train(ROWS)
+            pmap_compat.pmap(negate)(ROWS)
+        test(ROWS)
+
+    stored = calls(watch(program))
+    assert [n for name, n in stored if name != "negate"] == [1, 2, 3, 4, 5, 10]
+    assert [n for name, n in stored if name == "negate"] == [1, 2, 3, 4, 5]
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["value"], meta_fields=["unit"])
+@dataclasses.dataclass
+class Length:
+    value: object
+    unit: object
+
+
+@jax.tree_util.register_pytree_node_class
+class Boxed:
+    def __init__(self, value, unit):
+        self.value, self.unit = value, unit
+
+    def tree_flatten(self):
+        return (self.value,), self.unit
+
+    @classmethod
+    def tree_unflatten(cls, unit, children):
+        return cls(*children, unit)
+
+
+@pytest.mark.parametrize("kind", [Length, Boxed])
+def test_a_changed_static_field_of_a_result_is_a_difference(kind, tmp_path):
+    def program(unit):
+        return lambda: jax.pmap(lambda x: kind(x, (unit, lambda: None)))(ROWS)
+
+    assert record_then_compare(tmp_path, program("m"), program("m")).agrees
+    text = comparison_text(record_then_compare(tmp_path, program("m"), program("km")))
+    assert "expected static ('m', ...), got static ('km', ...)" in text
+
+
+@needs_new_jax
+def test_a_function_that_release_0_1_pickled_while_recording_loads():
+    mapped = pickle.loads((ROOT / "tests/compare/version_1/negation.pickle").read_bytes())
+    assert isinstance(mapped, pmap_compat.PmapFunction) and mapped(ROWS)[0, 0] == -1
