@@ -33,6 +33,7 @@ class _Keywords(TypedDict, total=False):
     donate_argnums: int | Iterable[int]
     global_arg_shapes: None
     oversubscribe: bool
+    rows_at_once: int | None
 
 
 @overload
@@ -62,6 +63,7 @@ def pmap(
     donate_argnums: int | Iterable[int] = (),
     global_arg_shapes: None = None,
     oversubscribe: bool = False,
+    rows_at_once: int | None = None,
 ) -> Any:
     """Compile `fun` and run it once per row of its arguments, each row on a device of its own.
 
@@ -81,6 +83,8 @@ def pmap(
       donate_argnums: Positional arguments whose buffers the results may reuse.
       global_arg_shapes: Must be None, as in the last legacy releases.
       oversubscribe: Accept any number of rows, by running several on each device.
+      rows_at_once: How many of the rows that share a device run together; the others wait their
+        turn, which saves memory. By default, as many as fit. It implies `oversubscribe`.
 
     Returns:
       The mapped function. On JAX 0.7 and older, that is the legacy `jax.pmap`'s own.
@@ -111,15 +115,18 @@ def pmap(
         "axis_size": axis_size,
         "donate_argnums": donate_argnums,
     }
+    sharing: dict[str, Any] = {
+        "oversubscribe": oversubscribe or rows_at_once is not None,
+        "rows_at_once": rows_at_once,
+    }
     if fun is _OMITTED:
-        return functools.partial(
-            pmap, axis_name=axis_name, oversubscribe=oversubscribe, **arguments
-        )
+        return functools.partial(pmap, axis_name=axis_name, **sharing, **arguments)
     if not _jax.LEGACY_ENGINE_IS_DEFAULT:
-        return PmapFunction(fun, options.parse(fun, axis_name, oversubscribe, **arguments))
-    if oversubscribe:
+        return PmapFunction(fun, options.parse(fun, axis_name, **sharing, **arguments))
+    if sharing["oversubscribe"]:
         raise UnsupportedJaxError(
-            f"pmap: oversubscribe=True needs JAX 0.8 or newer. JAX {jax.__version__} runs its own "
-            "legacy engine, which takes one row per device. Upgrade JAX, or leave the option out."
+            "pmap: oversubscribe=True needs JAX 0.8 or newer, and so does `rows_at_once`. JAX "
+            f"{jax.__version__} runs its own legacy engine, which takes one row per device. "
+            "Upgrade JAX, or leave the option out."
         )
     return jax.pmap(fun, axis_name, **arguments)

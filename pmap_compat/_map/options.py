@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import numbers
 import operator
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from pmap_compat._jax.types import PyTree, PyTreeDef
 @dataclasses.dataclass
 class _Defaults:
     oversubscribe: bool = False
+    rows_at_once: int | None = None
 
 
 defaults = _Defaults()  # Only install() changes these.
@@ -42,6 +44,7 @@ class Options(NamedTuple):
     backend: Any
     axis_size: int | None
     oversubscribe: bool
+    rows_at_once: int | None = None  # Older pickles lack it.
 
     def as_keywords(self) -> dict[str, Any]:
         return {
@@ -60,6 +63,7 @@ def parse(
     fun: Any,
     axis_name: Hashable | None,
     oversubscribe: bool,
+    rows_at_once: int | None,
     *,
     in_axes: PyTree,
     out_axes: PyTree,
@@ -97,7 +101,21 @@ def parse(
         backend,
         axis_size,
         bool(oversubscribe) or defaults.oversubscribe,
+        checked_rows_at_once(rows_at_once, "pmap") or defaults.rows_at_once,
     )
+
+
+def checked_rows_at_once(rows: Any, caller: str) -> int | None:
+    if rows is None:
+        return None
+    if isinstance(rows, bool) or not isinstance(rows, numbers.Integral):
+        raise TypeError(f"{caller}: `rows_at_once` must be an int or None, but got {rows!r}.")
+    if rows < 1:
+        raise ValueError(
+            f"{caller}: `rows_at_once` must be at least 1, but got {rows}. Leave it out to run as "
+            "many rows at once as fit in memory."
+        )
+    return int(rows)
 
 
 def is_none(value: Any) -> bool:
@@ -113,12 +131,12 @@ def _axes(axes: PyTree, argument: str) -> AxesTree:
     return AxesTree(tuple(leaves), structure)
 
 
-def _argnums(numbers: Any, argument: str) -> tuple[int, ...]:
+def _argnums(given: Any, argument: str) -> tuple[int, ...]:
     """Negative numbers match no argument, as in the legacy engine."""
     try:
-        listed = numbers if isinstance(numbers, Iterable) else (numbers,)
+        listed = given if isinstance(given, Iterable) else (given,)
         return tuple(sorted({n for n in map(operator.index, listed) if n >= 0}))
     except TypeError:
         raise TypeError(
-            f"pmap: `{argument}` must be an int or a sequence of ints, but got {numbers!r}."
+            f"pmap: `{argument}` must be an int or a sequence of ints, but got {given!r}."
         ) from None
