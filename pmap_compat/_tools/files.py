@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,25 +20,38 @@ def map_file(path: Path) -> memoryview:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, confirm: Callable[[], None] = lambda: None) -> Iterator[BinaryIO]:
-    """Give a file that takes the place of `path` only if the block, then `confirm`, completes."""
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Give a file that takes the place of `path` only if the block completes."""
     path = Path(os.path.realpath(path))
-    temporary = path.with_name(f".pmap-compat-{os.urandom(6).hex()}.tmp")
-    try:
-        with temporary.open("xb") as file:
+    with draft_beside(path) as draft:
+        with writing_like(path, draft) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        with contextlib.suppress(FileNotFoundError):
-            status = path.stat()
-            if hasattr(os, "chown"):
-                with contextlib.suppress(OSError):  # only root may give a file away
-                    os.chown(temporary, status.st_uid, status.st_gid)
-            temporary.chmod(status.st_mode)
-        confirm()
-        os.replace(temporary, path)
+        os.replace(draft, path)
+
+
+@contextlib.contextmanager
+def draft_beside(path: Path) -> Iterator[Path]:
+    """An unused name on the same disk as `path`. A file that still has it afterwards is deleted."""
+    draft = path.with_name(f".pmap-compat-{os.urandom(6).hex()}.tmp")
+    try:
+        yield draft
     finally:
-        temporary.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def writing_like(model: Path, path: Path) -> Iterator[BinaryIO]:
+    """Write a new file through to the disk, with the owner and mode of `model` if that exists."""
+    with path.open("xb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    with contextlib.suppress(FileNotFoundError):
+        status = model.stat()
+        if hasattr(os, "chown"):
+            with contextlib.suppress(OSError):  # only root may give a file away
+                os.chown(path, status.st_uid, status.st_gid)
+        path.chmod(status.st_mode)
 
 
 def short_path(file: str, base: str) -> str:

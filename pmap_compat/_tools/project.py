@@ -9,9 +9,17 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_LISTS = ("select", "ignore", "exclude")
-_KEYS = ("written-for", *_LISTS)
-_MENTION = re.compile(r"""^[ \t]*\[?[ \t]*tool[ \t]*\.[ \t]*["']?pmap-compat|^\[tool\]""", re.M)
+_NAME = "pmap-compat"
+_STRINGS = list, "a list of strings"
+_COUNT = int, "a whole number, like 8"
+_KINDS: dict[str, tuple[type, str]] = {
+    "written-for": (str, 'a string, like "0.4.38"'),
+    "virtual-devices": _COUNT,
+    "rows-at-once": _COUNT,
+    "select": _STRINGS,
+    "ignore": _STRINGS,
+    "exclude": _STRINGS,
+}
 
 
 class UsageError(Exception):
@@ -36,12 +44,10 @@ def _load(path: Path) -> Project | None:
     if not os.path.isfile(path):
         return None
     try:
-        data = path.read_bytes()
-        # A file with nothing for us needs no TOML parser, and its faults are not ours to report.
-        roughly = data.decode("utf-8-sig", "ignore").replace("\0", "").replace("\r", "\n")
-        if not _MENTION.search(roughly):
+        text = path.read_text("utf-8-sig")
+        if "pmap" not in text.lower():  # Then its faults are not ours to report.
             return None
-        table = _parse_toml(data.decode("utf-8-sig")).get("tool", {}).get("pmap-compat")
+        table = _our_table(_parse_toml(text))
         return None if table is None else Project(path, _validated(table))
     except UnicodeDecodeError:
         raise UsageError(f"{path}: not valid UTF-8, which TOML requires") from None
@@ -57,15 +63,23 @@ def _parse_toml(text: str) -> dict[str, Any]:
     return parser.loads(text)
 
 
+def _our_table(document: dict[str, Any]) -> object:
+    """A misspelt table is an error: ignoring its `written-for` would change a program's numbers."""
+    for prefix, tables in ("", document), *((f"{k}.", v) for k, v in document.items()):
+        for name, table in tables.items() if isinstance(tables, dict) else ():
+            means_ours = isinstance(table, dict) and re.fullmatch("pmap.?compat", name, re.I)
+            if means_ours and prefix + name != f"tool.{_NAME}":
+                raise ValueError(f"[{prefix}{name}] is not read; rename it to [tool.{_NAME}]")
+    return document.get("tool", {}).get(_NAME)
+
+
 def _validated(table: object) -> dict[str, Any]:
     if not isinstance(table, dict):
-        raise ValueError("[tool.pmap-compat] must be a table")
+        raise ValueError(f"[tool.{_NAME}] must be a table")
     for key, value in table.items():
-        if key not in _KEYS:
-            raise ValueError(f"[tool.pmap-compat] has no setting {key!r}, only {', '.join(_KEYS)}")
-        if key not in _LISTS:
-            if not isinstance(value, str):
-                raise ValueError(f'{key} in [tool.pmap-compat] must be a string, like "0.4.38"')
-        elif not isinstance(value, list) or not all(isinstance(item, str) for item in value):
-            raise ValueError(f"{key} in [tool.pmap-compat] must be a list of strings")
+        if key not in _KINDS:
+            raise ValueError(f"[tool.{_NAME}] has no setting {key!r}, only {', '.join(_KINDS)}")
+        kind, wanted = _KINDS[key]
+        if type(value) is not kind or (kind is list and not all(type(x) is str for x in value)):
+            raise ValueError(f"{key} in [tool.{_NAME}] must be {wanted}")
     return table

@@ -19,6 +19,7 @@ from pmap_compat._tools.source import diff
 from pmap_compat._tools.source.documents import storage
 from pmap_compat._tools.source.documents.discovery import source_files
 from pmap_compat._tools.source.errors import SourceError
+from pmap_compat._tools.source.saving import Change, save_all
 
 Action = Literal["check", "fix", "diff"]
 
@@ -90,12 +91,12 @@ def _fix(
     try:
         result, fixed, left = checker.fix(path, data, codes, context, unsafe=unsafe)
         if result != data and action == "fix":
-            storage.replace(path, data, result)
+            save_all([Change(path, data, result)])
     except SourceError as error:
         findings = checker.check(path, data, codes, context)  # raises too if the file is at fault
         report.errors.append((path, str(error)))
         return findings
     if result != data and action == "diff":
-        report.diff += diff.unified(path, data, result)
+        report.diff += diff.unified(Change(path, data, result))
     report.fixed += fixed
     return left

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from pmap_compat._tools.source.documents import json_spans
 from pmap_compat._tools.source.documents.document import Location
 from pmap_compat._tools.source.documents.magics import mask
-from pmap_compat._tools.source.documents.python_file import decode
 from pmap_compat._tools.source.errors import SourceError
 from pmap_compat._tools.source.text import Edit, Text, apply_edits, parse
 
@@ -27,7 +26,10 @@ class _Cell(NamedTuple):
 
 class Notebook:
     def __init__(self, data: bytes) -> None:
-        self._json = decode(data, "utf-8")
+        try:
+            self._json = data.decode()
+        except UnicodeDecodeError as error:
+            raise SourceError(f"not valid UTF-8 ({error}); save it as UTF-8") from None
         self._root = json_spans.skip_gap(self._json, int(self._json.startswith("\ufeff")))
         self._cells: list[_Cell] = []
         parts, length = [], 0

@@ -1,12 +1,10 @@
-"""Reading a file within the size limits, and replacing it without ever leaving half of one."""
+"""Reading a source file within the size limits."""
 
 from __future__ import annotations
 
-import os
 import stat
 from pathlib import Path
 
-from pmap_compat._tools.files import replacing
 from pmap_compat._tools.source.errors import SourceError
 
 MODULE_LIMIT = 64 << 20
@@ -28,17 +26,3 @@ def read(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise SourceError(f"cannot be read: {error.strerror}") from None
-
-
-def replace(path: Path, before: bytes, after: bytes) -> None:
-    def confirm() -> None:
-        if path.read_bytes() != before:
-            raise SourceError("not fixed: the file changed while it was being checked")
-
-    try:
-        if not path.stat().st_mode & 0o222 or not os.access(path, os.W_OK):
-            raise SourceError("not fixed: the file is read-only")
-        with replacing(path, confirm) as file:
-            file.write(after)
-    except OSError as error:
-        raise SourceError(f"not fixed: cannot be written: {error.strerror}") from None
