@@ -4,7 +4,7 @@ import os
 import pytest
 
 from pmap_compat import _events
-from pmap_compat._tools.trace.reliance import Report, reporting
+from pmap_compat._tools.trace.reliance import Report, check_destination, reporting, write_file
 from pmap_compat._tools.trace.spool import Spool
 from tests.launch.commands import cli, needs_new_jax, write
 
@@ -31,6 +31,13 @@ def test_a_report_that_cannot_be_written_is_printed_instead(tmp_path):
     report = Report({("a.py", 1, "nesting", "f"): (1, 0)}, ".", True)
     message, complete = report.deliver(str(tmp_path / "gone" / "report.txt"))
     assert "a.py:1" in message and "Cannot write" in message and not complete
+
+
+@pytest.mark.parametrize("name", ["-", "/dev/stdout"])
+def test_the_standard_output_is_never_opened_by_name(name, capsys):
+    check_destination(name)
+    write_file(name, "{}")
+    assert capsys.readouterr().out == "{}\n"
 
 
 def test_lost_events_are_admitted(capsys):

@@ -8,6 +8,7 @@ import itertools
 import json
 import linecache
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -19,11 +20,13 @@ from pmap_compat._tools.trace.spool import Key, Spool, Tally
 
 TERMINAL = "-"
 
+# Written through `sys`: a socket cannot be opened by its name in /dev, and Windows has no /dev.
+_STREAMS = {TERMINAL: "stdout", "/dev/stdout": "stdout", "/dev/stderr": "stderr"}
 _FILE_SUFFIXES = (".json", ".txt", ".log", ".md")
 _PROGRAM_SUFFIXES = (".py", ".pyc", ".pyw", ".pyz", ".ipynb")
 
 
-class Entry(NamedTuple):
+class ReportEntry(NamedTuple):
     file: str
     line: int
     kind: str
@@ -53,12 +56,12 @@ def reporting(folder: str) -> contextlib.AbstractContextManager[None]:
     return _events.listening(add)
 
 
-def _entries(totals: Mapping[Key, tuple[int, int]], directory: str) -> Iterator[Entry]:
+def _entries(totals: Mapping[Key, tuple[int, int]], directory: str) -> Iterator[ReportEntry]:
     """One for each line, kind and subject, however many expressions on the line share it."""
     for site, group in itertools.groupby(sorted(totals), lambda key: key[:4]):
         (file, line, kind, subject), keys = site, list(group)
         times, nbytes = map(sum, zip(*(totals[key] for key in keys)))
-        yield Entry(
+        yield ReportEntry(
             short_path(file, directory),
             line,
             kind,
@@ -79,7 +82,7 @@ def is_report_name(word: str) -> bool:
 def check_destination(destination: str) -> None:
     """Raise ValueError, before a long run, if its report could not or must not go there."""
     path = Path(destination)
-    if destination == TERMINAL:
+    if destination in _STREAMS:
         return
     if path.resolve().suffix.lower() in _PROGRAM_SUFFIXES:
         raise ValueError(f"{destination} is the name of a program; name a .txt or .json file")
@@ -92,8 +95,11 @@ def check_destination(destination: str) -> None:
 
 
 def write_file(destination: str, text: str) -> None:
+    """Write `text` and a line end to the file `destination`. "-" is the standard output."""
     path, content = Path(destination), f"{text}\n".encode(errors="backslashreplace")
-    if destination.startswith("/dev/") or (path.exists() and not path.is_file()):
+    if destination in _STREAMS:
+        print(content.decode(), file=getattr(sys, _STREAMS[destination]), flush=True)
+    elif destination.startswith("/dev/") or (path.exists() and not path.is_file()):
         with path.open("ab") as stream:  # a device or a pipe cannot be replaced
             stream.write(content)
     else:
