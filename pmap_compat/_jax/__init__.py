@@ -12,7 +12,6 @@ from typing import Any
 import jax
 
 VERSION = tuple(int(part) for part in re.findall(r"\d+", jax.__version__)[:3])
-NEWEST_TESTED = (0, 12, 1)
 LEGACY_ENGINE_IS_DEFAULT = VERSION < (0, 8)
 
 

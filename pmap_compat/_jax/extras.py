@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, TypeVar
 import jax
 
 from pmap_compat import _jax
+from pmap_compat._older.versions import NEWEST
 
 _Result = TypeVar("_Result")
 _Version = tuple[int, ...]
@@ -75,7 +76,7 @@ class Extra(Need):
     def _decide(self) -> bool:
         if not self.applies:
             return False
-        is_untested = _jax.VERSION > _jax.NEWEST_TESTED
+        is_untested = _jax.VERSION > NEWEST
         problem = self.problem() if is_untested else self.missing()
         if problem and is_untested:
             _warn_once(self.name, problem)

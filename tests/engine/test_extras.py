@@ -9,7 +9,6 @@ import pytest
 from jax.experimental import checkify
 
 import pmap_compat
-from pmap_compat import _jax
 from pmap_compat._jax import extras, private_names
 from pmap_compat._tools import extras_trial
 from pmap_compat._tools.cli import main
@@ -67,7 +66,7 @@ def test_on_an_untested_jax_extras_that_fail_are_left_out_with_one_warning(monke
     for extra in extras.ALL:  # First, since an extra that has not been used yet is decided here.
         monkeypatch.setitem(vars(extra), "on", extra.on)
         del extra.on
-    monkeypatch.setattr(_jax, "NEWEST_TESTED", (0, 0))
+    monkeypatch.setattr(extras, "NEWEST", (0, 0))
     monkeypatch.setattr(extras, "_warned", False)
     monkeypatch.setattr(
         private_names.CALL_CACHE.private, "function", lambda *args: lambda *_: {"y": ramp(2)}

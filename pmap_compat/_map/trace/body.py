@@ -37,6 +37,7 @@ class Axis(NamedTuple):
     oversubscribe: bool
     source: str  # the argument that gave the size, for error messages
     nest: tuple[int, ...] = ()  # the inner maps' sizes; a part of the map keeps its devices by them
+    rows_at_once: int | None = None  # of those that share a device; None for as many as fit
 
     def bindings(self) -> list[tuple[AxisName, int]]:
         marker = [(UNNAMED, 1)] if self.name != UNNAMED and jax.process_count() > 1 else []

@@ -98,7 +98,7 @@ def write_file(destination: str, text: str) -> None:
     """Write `text` and a line end to the file `destination`. "-" is the standard output."""
     path, content = Path(destination), f"{text}\n".encode(errors="backslashreplace")
     if destination in _STREAMS:
-        print(content.decode(), file=getattr(sys, _STREAMS[destination]), flush=True)
+        print(content.decode(), end="", file=getattr(sys, _STREAMS[destination]), flush=True)
     elif destination.startswith("/dev/") or (path.exists() and not path.is_file()):
         with path.open("ab") as stream:  # a device or a pipe cannot be replaced
             stream.write(content)
