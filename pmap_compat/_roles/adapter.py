@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -135,32 +136,47 @@ class _Adapter:
         # An inner jit donates nothing, so the outer one has to learn what it would have donated.
         donated: set[int | None] = set()
 
-        def rehearse(*arrays: Any) -> Any:
+        def rehearse(*arrays: Any) -> None:
             inputs = on_mapped(Layout.drop_axes, layout, arrays, roles)
             jaxpr = jax.make_jaxpr(call)(*inputs).jaxpr
             positions = dict(zip(map(id, jaxpr.invars), sorted({*range(len(roles))} - {*statics})))
             for equation in jaxpr.eqns:
                 flags = zip(equation.invars, equation.params.get("donated_invars", ()))
                 donated.update(positions.get(id(var)) for var, flag in flags if flag)
-            return call(*inputs)
 
-        shapes, out_structure, out_roles, name = self._results(jax.eval_shape(rehearse, *example))
-        layout.check_globals(shapes, out_roles, name)
+        def program(*arrays: Any) -> tuple[list[Any], list[Any], _ResultForm]:
+            result = call(*on_mapped(Layout.drop_axes, layout, arrays, roles))
+            leaves, out_structure, out_roles, name = self._results(result)
+            layout.check_globals(leaves, out_roles, name)
+            leaves = on_mapped(Layout.add_axes, layout, leaves, out_roles)
+            mapped = [x for x, role in zip(leaves, out_roles) if role in MAPPED]
+            others = [x for x, role in zip(leaves, out_roles) if role not in MAPPED]
+            return mapped, others, _ResultForm(out_structure, out_roles)
 
-        def program(*arrays: Any) -> list[Any]:
-            results = jax.tree.leaves(call(*on_mapped(Layout.drop_axes, layout, arrays, roles)))
-            return on_mapped(Layout.add_axes, layout, results, out_roles)
-
+        jax.eval_shape(rehearse, *example)
         compiled = jax.jit(
             program,
-            out_shardings=[
-                layout.result_sharding if role in MAPPED else None for role in out_roles
-            ],
+            out_shardings=(layout.result_sharding, None, None),
             donate_argnums=sorted(i for i in donated if i is not None),
         )
-        return lambda *arrays: out_structure.unflatten(
-            layout.to_local(compiled(*arrays), out_roles)
-        )
+
+        def run(*arrays: Any) -> Any:
+            leaves, others, form = compiled(*arrays)
+            if others:
+                mapped, unmapped = iter(leaves), iter(others)
+                leaves = [next(mapped if role in MAPPED else unmapped) for role in form.roles]
+            return form.structure.unflatten(layout.to_local(leaves, form.roles))
+
+        return run
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _ResultForm:
+    """It leaves the program with the results, because other shapes may give another one."""
+
+    structure: Any
+    roles: tuple[Role, ...]
 
 
 def _argument_namer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Namer:

@@ -134,3 +134,14 @@ def test_no_conversion_communicates():
 def test_roles_that_do_not_fit_are_named(in_roles, out_roles, x, message):
     with pytest.raises(ValueError, match=message):
         as_pmap(jax.jit(lambda x: x), in_roles=in_roles, out_roles=out_roles)(x)
+
+
+def test_the_structure_of_the_result_follows_the_shapes():
+    def columns(x):
+        return {f"c{i}": x[:, i] for i in range(x.shape[1])} if x.shape[1] < 3 else [x[:, 0]]
+
+    new = as_pmap(jax.jit(columns), in_roles="batch", out_roles="batch")
+    for width in (1, 2, 3, 1):
+        x = ramp(4, 2, width)
+        assert_close(new(x), pmap(columns)(x))
+        assert jax.tree.structure(new(x)) == jax.tree.structure(columns(x[0]))
