@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pmap_compat._arrays.flattening import axis_index_groups, flatten_axes, unflatten_axes
     from pmap_compat._arrays.hosts import to_global, to_host_local
     from pmap_compat._arrays.replicas import device_put_replicated, device_put_sharded, replicate
-    from pmap_compat._arrays.rows import unreplicate
+    from pmap_compat._arrays.rows import first_row, unreplicate
     from pmap_compat._errors import UnsupportedJaxError
     from pmap_compat._events import LegacyBehaviorError, strict
     from pmap_compat._map import pmap
@@ -39,6 +39,7 @@ __all__ = [
     "device_put_replicated",
     "device_put_sharded",
     "explain",
+    "first_row",
     "flatten_axes",
     "from_pmap_layout",
     "install",
@@ -64,7 +65,7 @@ _EXPORTS = {
     "_arrays.flattening": ("axis_index_groups", "flatten_axes", "unflatten_axes"),
     "_arrays.hosts": ("to_global", "to_host_local"),
     "_arrays.replicas": ("device_put_replicated", "device_put_sharded", "replicate"),
-    "_arrays.rows": ("unreplicate",),
+    "_arrays.rows": ("first_row", "unreplicate"),
     "_errors": ("UnsupportedJaxError",),
     "_events": ("LegacyBehaviorError", "strict"),
     "_roles.adapter": ("as_pmap",),

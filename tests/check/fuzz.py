@@ -84,7 +84,7 @@ def run(source):
         names = SWAPPED + (["jit", "vmap"] if owner == "jax" else [])
         config = SimpleNamespace(update=lambda *_: None)
         functions = {name: function(name) for name in names}
-        return SimpleNamespace(**functions, config=config, unreplicate=lambda rows: rows[0])
+        return SimpleNamespace(**functions, config=config)
 
     stand_ins = {"__import__": lambda name, *_: package(name), "log": logged.append}
     exec(source, {"__builtins__": {**vars(builtins), **stand_ins}})

@@ -120,6 +120,45 @@ def test_settings_and_options(project, cli):
     assert reported(cli, "--ignore", "moved-name", key="code") == ["PM002"]
     assert reported(cli, "--select", "pm001,PM011", key="code") == ["PM001", "PM011"]
     assert reported(cli, "x/c.py") == []
+    assert cli("check", "x/c.py")[0] == 0
+
+
+def test_a_folder_with_nothing_to_check_is_no_pass(project, cli):
+    project("notes.txt", LEGACY)
+    status, _, err = cli("check")
+    assert status == 2 and "nothing was checked" in err
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from app.common import jax\njax.pmap(f)",
+        "from .common import jnp\njnp.DeviceArray",
+        "from common import *\njnp.clip(x, a_min=0)",
+        "from . import common\ncommon.jax.device_put_replicated(x, devices)",
+        "import app\napp.jnp.DeviceArray",
+        "from app import *\nj.pmap(f)",
+        "from not_here import *\njax.pmap(f)",
+    ],
+)
+def test_jax_is_followed_through_the_projects_modules(project, cli, source):
+    project("app/common.py", "import jax, jax.numpy as jnp\nfrom app import *\nj = jax")
+    project("app/__init__.py", "from .common import *")
+    project("app/train.py", source)
+    assert reported(cli, "app/train.py", key="line") == [2]
+    project(
+        "app/common.py", "import numpy as jnp\nfrom app import *\nfrom backends import jax as j"
+    )
+    assert reported(cli, "app/train.py", key="line") == [2] * ("*\njax" in source)
+
+
+@pytest.mark.parametrize("table", ["tool.pmap_compat", "pmap-compat", "tools.Pmap-Compat"])
+def test_a_misspelt_table_is_refused(project, cli, table):
+    pytest.importorskip("tomllib")
+    project("pyproject.toml", f'[{table}]\nwritten-for = "0.4.38"')
+    project("a.py", "")
+    status, _, err = cli("check")
+    assert status == 2 and f"[{table}] is not read; rename it to [tool.pmap-compat]" in err
 
 
 @pytest.mark.parametrize("line", ["selct = []", "select = 'PM001'", "ignore = ['PM0']", "= ="])

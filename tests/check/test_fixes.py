@@ -100,19 +100,6 @@ SAFE = {
 }
 PRELUDE = "import jax\nimport pmap_compat\nf = g = lambda v: v.sum()\ny = pmap_compat.pmap(f)(x)\n"
 UNSAFE = {
-    "print(y[0], f'{y[0]:.2f}')": (
-        "print(pmap_compat.unreplicate(y), f'{pmap_compat.unreplicate(y):.2f}')"
-    ),
-    "jax.tree.map(lambda a: a[0], y)": "pmap_compat.unreplicate(y)",
-    "jax.pmap(g)(y[0])[0]": (
-        "pmap_compat.unreplicate(pmap_compat.pmap(g)(pmap_compat.unreplicate(y)))"
-    ),
-    "def h(x):\n  a, b = jax.value_and_grad(f)(x)\n  return b, {'a': jax.lax.pmean(a, 'i')}\n"
-    "b, m = pmap_compat.pmap(h)(x)\nm['a'][0]": (
-        "def h(x):\n  a, b = jax.value_and_grad(f)(x)\n  return b, {'a': jax.lax.pmean(a, 'i')}\n"
-        "b, m = pmap_compat.pmap(h)(x)\npmap_compat.unreplicate(m['a'])"
-    ),
-    "not(y)[0]": "not pmap_compat.unreplicate(y)",
     "jax.config.update('jax_pmap_shmap_merge', False)\nz": "z",
     "jax.config.update('jax_pmap_shmap_merge', False)  # why": "# why",
     "if a:\n  jax.config.update('jax_pmap_shmap_merge', False)": "if a:\n  pass",
@@ -130,22 +117,15 @@ def test_safe_fix(before, after, newline):
 @pytest.mark.parametrize("before, after", UNSAFE.items())
 def test_unsafe_fix(before, after):
     assert fixed(PRELUDE + before, unsafe=True) == PRELUDE + after
-    assert "unreplicate" not in fixed(PRELUDE + before)
+    assert fixed(PRELUDE + before) == PRELUDE + before
     assert not findings(PRELUDE + after)
 
 
 @pytest.mark.parametrize(
     "source",
     [
-        "f'{y[0]=}'",
-        "from steps import step\nr = pmap_compat.pmap(step)(x)\nr[0]",
-        "r = pmap_compat.pmap(lambda x: Pair(x, x))(x)\nr[0]",
-        "r = pmap_compat.pmap(lambda x: jax.numpy.linalg.qr(x))(x)\nr[0]",
-        "r = pmap_compat.pmap(lambda x: jax.lax.psum(x, 'i'))(x)\nr[0]",
-        "@pmap_compat.pmap\n@with_aux\ndef h(x): return x + 1\nh(x)[0]",
+        "f'{jax.pmap=}'",
         "from flax import nnx\nnnx.pmap(f)",
-        "if a: y = [1]\ny[0]",
-        "jax.tree.map(\n  lambda a: a[0],  # why\n  y)",
         "jax.config.update('jax_pmap_shmap_merge', choose())",
         "saved = jax.pmap\njax.pmap = mine",
         "with chex.fake_pmap(): jax.pmap(f)",

@@ -5,7 +5,7 @@ import pytest
 from tests.check.helpers import assert_finds_marked, findings
 
 IMPORTS = """\
-import jax, operator, pmap_compat, numpy as np, jax.numpy as jnp
+import jax, pmap_compat, numpy as np, jax.numpy as jnp
 from functools import partial
 from jax.experimental import multihost_utils as mu
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
@@ -27,33 +27,6 @@ NESTED = [
     "def f(x): ...\nfor n in y:\n  g = jax.pmap(f)",
     "def f(x): ...\nif a:\n  f = jax.pmap(f)\nelse:\n  f = jax.pmap(f, 'i')",
     "class A:\n  def __init__(self):\n    self.f = jax.pmap(self.f)\n  def f(self, x): ...",
-]
-FIRST_ROW = [
-    "jax.pmap(f)(x)[0] #!",
-    "eqx.filter_pmap(f)(x)[0] #!\nnnx.pmap(f, out_axes=None)(x)[0]",
-    "@eqx.filter_pmap(axis_name='i')\ndef f(x): ...\nf(x)[0] #!",
-    "@nnx.pmap(in_axes=(None, 0))\ndef f(m, x): return m, x\nf(m, x)[0]\nf(m, x)[1][0] #!",
-    "y = pmap_compat.pmap(f)(x)\ny[0] #!\ny[0, ...] #!\ny[0, 1]\ny[1:]\ny.shape[0]\nx[0]",
-    "@jax.pmap\ndef f(x): ...\nstate, m = f(x)\nm['loss'][0] #!\nstate.step[0] #!",
-    "y = jax.device_put_replicated(x, d)\njax.tree.map(lambda a: a[0], y) #!",
-    "y = jax.pmap(f)(x)\njax.tree_util.tree_map(operator.itemgetter(0), (y, y.a)) #!",
-    "def first(a): return a[0]\njax.tree.map(first, jax.pmap(f)(x)) #!",
-    "def unpmap(v):\n  return jax.tree.map(lambda a: a[0], v) #!\nunpmap(jax.pmap(f)(x))",
-    "def unreplicate(tree):\n  return jax.tree.map(lambda a: a[0], tree) #!",
-    "def make(): return jax.pmap(f)\nstep = make()\nstep(x).block_until_ready()[0] #!",
-    "class A:\n  def a(self): self.f = jax.pmap(f)\n  def b(self): return self.f(x)[0] #!",
-    "y = None\nfor x in xs:\n  if y: y[0] #!\n  y = jax.pmap(f)(x)",
-    "def f(x): return x, x\ny = jax.pmap(f)(x)\ny[0]\ny[1][0] #!",
-    "def f(x): return [x], x\na, b = jax.pmap(f)(x)\na[0]\nb[0] #!",
-    "jax.pmap(jax.value_and_grad(f))(x)[0]",
-    "def init(): return [w for w in ws]\npmap_compat.replicate(init())[0]",
-    "jax.pmap(f, out_axes=None)(x)[0]\npartial(jax.pmap, out_axes=1)(f)(x)[0]",
-    "x[0]\nx = jax.pmap(f)(x)\nx = np.asarray(x)\nx[0]",
-    "y = jax.pmap(f)(x)\ny[0] = 1\ny[False]\ny[0]['w']\ndef g(y): return y[0]",
-    "y = jax.pmap(f)(x)\njax.tree.map(lambda a: a[1], y)\njax.tree.map(lambda a: b[0], y)",
-    "jax.tree.map(lambda a: a[0], batch)\njax.vmap(f)(x)[0]\njax.pmap(f)",
-    "@jax.pmap\ndef f(x): return x[0]\nf(f(x))",
-    "y = x\nif a:\n  y = jax.pmap(f)(x)\nelse:\n  y[0]",
 ]
 LOWERED = [
     "jax.pmap(f).lower(x).compile() #!",
@@ -86,7 +59,6 @@ STITCHING = [
 ]
 CASES = {
     "PM006": NESTED,
-    "PM007": FIRST_ROW,
     "PM008": LOWERED,
     "PM009": MANUAL_SHARDING,
     "PM010": STITCHING,
@@ -101,14 +73,14 @@ def test_rule(code, source):
 @pytest.mark.parametrize(
     "chain",
     [
-        "".join(f"x{n + 1} = x{n}\n" for n in range(2000)) + "x2000[0]",
-        "x0" + ".a" * 900 + "[0]",
-        "def f(x): return g(x)\ndef g(x): return f(x)[0]\na = b\nb = a\nf(a)[0]",
+        "".join(f"x{n + 1} = x{n}\n" for n in range(2000)) + "x2000.lower(x).compile()",
+        "x0" + ".a" * 900 + ".lower(x).compile()",
+        "def f(x): return g(x)\ndef g(x): return f(x)\na = b\nb = a\nf(a).lower(x).compile()",
     ],
     ids=["variables", "attributes", "cycles"],
 )
 def test_endless_chains_are_given_up(chain):
-    assert_finds_marked("PM007", f"{IMPORTS}x0 = jax.pmap(h)(x)\n{chain}")
+    assert_finds_marked("PM008", f"{IMPORTS}x0 = jax.pmap(h)\n{chain}")
 
 
 @pytest.mark.parametrize("source", [MANUAL_SHARDING[0], STITCHING[0]])

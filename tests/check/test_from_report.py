@@ -35,6 +35,7 @@ answers = [
     jax.tree.map(first, r),
     columns[0][:, 0],
     jax.pmap(abs)(r[0][0])[0],
+    not(r[0])[0][0], len(f"{r[0][0]}"),
     r[
         0
     ][0, ...],
@@ -46,16 +47,17 @@ import jax
 import pmap_compat
 r, columns = outputs(), outputs(out_axes=1)
 def first(leaf):
-    return pmap_compat.unreplicate(leaf)
+    return pmap_compat.first_row(leaf)
 answers = [
-    "é😀", pmap_compat.unreplicate(r[0]), pmap_compat.unreplicate(r[1]["loss"])[1], [5][0],
+    "é😀", pmap_compat.first_row(r[0]), pmap_compat.first_row(r[1]["loss"])[1], [5][0],
     pmap_compat.unreplicate(r),
     pmap_compat.unreplicate(r),
-    jax.tree.map(lambda x: pmap_compat.unreplicate(x) + 1, r),
+    jax.tree.map(lambda x: pmap_compat.first_row(x) + 1, r),
     jax.tree.map(first, r),
-    pmap_compat.unreplicate(columns[0], axis=1),
-    pmap_compat.unreplicate(pmap_compat.pmap(abs)(pmap_compat.unreplicate(r[0]))),
-    pmap_compat.unreplicate(r[
+    pmap_compat.first_row(columns[0], axis=1),
+    pmap_compat.first_row(pmap_compat.pmap(abs)(pmap_compat.first_row(r[0]))),
+    not pmap_compat.first_row(r[0])[0], len(f"{pmap_compat.first_row(r[0])}"),
+    pmap_compat.first_row(r[
         0
     ]),
 ][1:]
@@ -87,9 +89,20 @@ def test_the_fix_keeps_the_answers_and_empties_the_report(project, cli, start, n
 
 
 @needs_columns
+def test_a_line_that_also_indexes_tuples_keeps_its_answers(project, cli):
+    source = "def head(x): return x[0]\nr = outputs()\nanswers = head(r[0]), head(r), head([1.0])\n"
+    path = project("main.py", source)
+    before, _ = run(project)
+    assert cli("check", "--fix", "--from-report", "report.json")[0] == 0
+    after, events = run(project)
+    assert "first_row(x)" in path.read_text() and events == []
+    assert_close(after, before)
+
+
+@needs_columns
 def test_other_reads_are_named_but_left(project, cli):
     source = "r = outputs()\nfor row in r[0]: pass\nlist(r[0])\nr[0][1]\n"
-    source += "def head(x): return x[0]\nhead(r[0]), head((1, 2))\n"
+    source += "f'{r[0][0]=}'\n"
     path = project("main.py", source)
     run(project)
     status, out, err = cli("check", "--fix", "--unsafe-fixes", "--from-report", "report.json")
@@ -106,7 +119,7 @@ def test_a_read_is_found_after_lines_move_and_told_from_its_twin(project, cli):
     path = project("main.py", f"import os\n{source}")
     for _ in range(2):
         cli("check", "--fix", "--from-report", "report.json")
-        assert path.read_text().endswith("r = r[0]\nr = pmap_compat.unreplicate(r)\n")
+        assert path.read_text().endswith("r = r[0]\nr = pmap_compat.first_row(r)\n")
 
 
 def test_a_report_without_columns_fixes_the_lines_that_leave_no_doubt(project, cli):
@@ -117,7 +130,7 @@ def test_a_report_without_columns_fixes_the_lines_that_leave_no_doubt(project, c
     events.append({"file": "flax/jax_utils.py", "line": 50, **event})
     project("old.json", json.dumps({"version": 1, "events": events, "warnings": []}))
     _, out, err = cli("check", "--fix", "--from-report", "old.json")
-    assert path.read_text().endswith(f"(pmap_compat.unreplicate(m['a']), x.shape[0])\n{doubtful}")
+    assert path.read_text().endswith(f"(pmap_compat.first_row(m['a']), x.shape[0])\n{doubtful}")
     assert "4 notes" in out and "flax/jax_utils.py:50" in err
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
-import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -22,8 +21,6 @@ from pmap_compat._tools.source.documents.storage import is_notebook
 from pmap_compat._tools.source.errors import SourceError
 from pmap_compat._tools.source.text import moved, parse
 
-# No rule can match a file that has none of these.
-_SUBJECT = re.compile("jax|pmap|JAX_PMAP_")
 _ALONE = Context()
 _MOST_PASSES = 20  # one for each level at which fixes lie inside one another
 
@@ -33,8 +30,6 @@ class _Scan:
         self.document: Document = Notebook(data) if is_notebook(path) else PythonFile(data)
         root = parse(self.document.text.code)
         self.matches: list[tuple[Rule, Match]] = []
-        if not context.reads and not _SUBJECT.search(self.document.text.code):
-            return
         is_exporting = is_notebook(path) or path.name == "__init__.py"
         self.module = module = Module(
             self.document.text, root, context._replace(is_exporting=is_exporting)

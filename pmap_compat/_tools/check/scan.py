@@ -19,6 +19,7 @@ from pmap_compat._tools.source import diff
 from pmap_compat._tools.source.documents import storage
 from pmap_compat._tools.source.documents.discovery import source_files
 from pmap_compat._tools.source.errors import SourceError
+from pmap_compat._tools.source.reexports import Reexports
 from pmap_compat._tools.source.saving import Change, save_all
 
 Action = Literal["check", "fix", "diff"]
@@ -41,7 +42,8 @@ def scan(
     unsafe: bool,
     run: observed.Observed | None = None,
 ) -> Report:
-    report, patchers = Report(notes=list(run.notes) if run else []), Patchers()
+    report = Report(notes=list(run.notes) if run else [])
+    patchers, reexports = Patchers(), Reexports()
 
     def unreadable(error: OSError) -> None:
         report.errors.append((Path(error.filename), f"cannot be read: {error.strerror}"))
@@ -51,10 +53,17 @@ def scan(
     for root in roots:
         for path in source_files(root, settings.excludes, unreadable):
             files.setdefault(os.path.realpath(path), (path, root, settings.codes_for(path)))
+    # pre-commit names each file that changed, so it is no fault if the settings exclude them all.
+    if not files and not report.errors:
+        reason = "nothing was checked: it has no module or notebook, or all are excluded or ignored"
+        report.errors += [(root, reason) for root in roots if not os.path.isfile(root)]
     for real, (path, root, codes) in with_progress(list(files.items()), "file"):
         try:
             data = storage.read(path)
-            context = Context(patched=functools.cache(functools.partial(patchers.of, path, root)))
+            context = Context(
+                patched=functools.cache(functools.partial(patchers.of, path, root)),
+                in_jax=functools.cache(functools.partial(reexports.in_jax, Path(real).parent)),
+            )
             if run and real in run.by_file and not storage.is_notebook(path):
                 context = context._replace(reads=_reads(report, path, data, run.by_file[real]))
             if action == "check":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,9 +21,12 @@ class Reference(NamedTuple):
 
 
 class Names(Follower):
-    def __init__(self, tree: Tree, scopes: Scopes) -> None:
+    def __init__(
+        self, tree: Tree, scopes: Scopes, in_jax: Callable[[str], str | None] = lambda name: None
+    ) -> None:
+        """`in_jax` gives JAX's own name for one that another module of the project passes on."""
         super().__init__()
-        self._tree, self._scopes = tree, scopes
+        self._tree, self._scopes, self._in_jax = tree, scopes, in_jax
         aliases = tree.all(ast.alias)
         self._imports = {alias: self._imported(alias) for alias in aliases}
         self.starred = [name[:-2] for name in self._imports.values() if name.endswith(".*")]
@@ -51,13 +54,20 @@ class Names(Follower):
             node = node.value
         if isinstance(node, ast.Name):
             if node.id in self._fixed:
-                return self._fixed[node.id] + suffix
-            if node.id not in self._candidates and not self.starred:
+                return self._unveiled(self._fixed[node.id] + suffix)
+            if self.starred and self._scopes.owner(node.id, node) is None:
+                return self._from_a_star(node.id, suffix)
+            if node.id not in self._candidates:
                 return None
         elif not (isinstance(node, ast.Call) and _is_plain_getattr(node)):
             return None
         root = self._root(node)
-        return root and root + suffix
+        return root and self._unveiled(root + suffix)
+
+    def exported(self) -> dict[str, str]:
+        """The dotted name behind each name at the top of the module that has one."""
+        bindings = {word: self._scopes.bound_in(self._tree.root, word) for word in self._candidates}
+        return {word: name for word in bindings if (name := self._meaning(bindings[word]))}
 
     def spelled(self, node: ast.AST) -> str | None:
         """The name in JAX that an import or an expression has to find, if it is one."""
@@ -135,13 +145,23 @@ class Names(Follower):
             owner = self.dotted(node.args[0])
             return owner and f"{owner}.{literal(node.args[1], str)}"
         assert isinstance(node, ast.Name)
-        if self.starred and self._scopes.owner(node.id, node) is None:
-            if hasattr(builtins, node.id) or node.id.startswith("__"):
-                return None
-            from_jax = [module for module in self.starred if module.partition(".")[0] == "jax"]
-            return f"{min(from_jax, key=len)}.{node.id}" if from_jax else None
+        return self._meaning(self._scopes.reaching(node))
+
+    def _unveiled(self, name: str) -> str:
+        return self._in_jax(name) or name
+
+    def _from_a_star(self, word: str, suffix: str) -> str | None:
+        if hasattr(builtins, word) or word.startswith("__"):
+            return None
+        if word == "jax":  # even if the module that supplies it cannot be found
+            return word + suffix
+        passed_on = (self._in_jax(f"{m}.{word}{suffix}") for m in self.starred if not is_jax(m))
+        from_jax = sorted((m for m in self.starred if m.partition(".")[0] == "jax"), key=len)
+        return next(filter(None, [*passed_on, *(f"{m}.{word}{suffix}" for m in from_jax)]), None)
+
+    def _meaning(self, bindings: list[ast.AST]) -> str | None:
         meanings = set()
-        for binding in self._scopes.reaching(node):
+        for binding in bindings:
             if isinstance(binding, ast.alias):
                 meanings.add(self._imports[binding])
             elif not is_none(value := self.assigned(binding)):  # except ImportError: jax = None
@@ -151,7 +171,7 @@ class Names(Follower):
     def _imported(self, alias: ast.alias) -> str:
         statement = self._tree.parents[alias]
         if isinstance(statement, ast.ImportFrom):
-            return f"{'.' * statement.level}{statement.module or ''}.{alias.name}"
+            return "." * statement.level + ".".join(filter(None, [statement.module, alias.name]))
         return alias.name if alias.asname else bound_name(alias)
 
     @cached_property

@@ -13,6 +13,8 @@ class Context(NamedTuple):
     version: Version = NEWEST  # of the JAX that the file is to run on
     # The attributes of jax that other files replace for this one, each with such a file.
     patched: Callable[[], Mapping[str, str]] = dict
+    # JAX's own name for a dotted name that another file passes on.
+    in_jax: Callable[[str], str | None] = lambda name: None
     # The offsets just past the expressions at which a run read a row of a pmap's result.
     reads: frozenset[int] = frozenset()
     # Whether magics or other modules may use an import that looks unused.

@@ -7,13 +7,11 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 
 from pmap_compat._older import Entry
-from pmap_compat._tools.check.analysis.arrays import Arrays
 from pmap_compat._tools.check.analysis.context import Context
 from pmap_compat._tools.check.analysis.flow import Flow
 from pmap_compat._tools.check.analysis.guards import Condition, Conditions, Guards
 from pmap_compat._tools.check.analysis.patches import patched
 from pmap_compat._tools.check.analysis.pmaps import Pmaps
-from pmap_compat._tools.check.analysis.results import Results
 from pmap_compat._tools.check.analysis.uses import Use, entry_for, uses
 from pmap_compat._tools.source.names import Names, Reference
 from pmap_compat._tools.source.scopes import Scopes
@@ -27,12 +25,10 @@ class Module:
         self.context = context
         self.tree = Tree(root)
         self.scopes = Scopes(self.tree)
-        self.names = Names(self.tree, self.scopes)
+        self.names = Names(self.tree, self.scopes, context.in_jax)
         self.guards = Guards(self.tree, self.names, context.version)
         self.flow = Flow(self.tree, self.scopes, self.names)
         self.pmaps = Pmaps(self.tree, self.scopes, self.names, self.flow)
-        self.arrays = Arrays(self.tree, self.names, self.flow)
-        self.results = Results(self.tree, self.names, self.flow, self.pmaps)
 
     @cached_property
     def patched(self) -> set[str]:

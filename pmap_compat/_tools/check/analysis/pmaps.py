@@ -11,7 +11,7 @@ from pmap_compat._tools.check.analysis.flow import PARTIAL, Flow
 from pmap_compat._tools.source.memo import Follower, followed
 from pmap_compat._tools.source.names import Names
 from pmap_compat._tools.source.scopes import Scopes
-from pmap_compat._tools.source.tree import Function, Tree, argument, literal
+from pmap_compat._tools.source.tree import Function, Tree, argument
 
 # These call jax.pmap themselves. Given options alone, they return a decorator.
 LIBRARY_PMAPS = frozenset({"equinox.filter_pmap", "flax.nnx.pmap", "flax.experimental.nnx.pmap"})
@@ -22,7 +22,6 @@ _DERIVATIVES = frozenset({"jax.grad", "jax.value_and_grad"})
 
 class Pmap(NamedTuple):
     is_stock: bool
-    maps_first_axis: bool = True  # of every output
     site: ast.expr | None = None  # the call or decorator that applies it
     function: ast.AST | None = None
 
@@ -71,8 +70,7 @@ class Pmaps(Follower):
             return None
         if isinstance(node, ast.Call):
             if pmap := self._transformation(node.func):
-                function = _function_of(node)
-                return _with_options(pmap, node)._replace(site=node, function=function)
+                return pmap._replace(site=node, function=_function_of(node))
             if self._names.callee(node) in PARTIAL:
                 return self.mapped(argument(node, 0, None))
         return next(filter(None, map(self.mapped, self._flow.sources(node))), None)
@@ -124,19 +122,13 @@ class Pmaps(Follower):
             return Pmap(is_stock=name != "pmap_compat.pmap") if name in _PMAPS else None
         call = self._names.value(node)
         if isinstance(call, ast.Call) and self._names.callee(call) in LIBRARY_PMAPS:
-            return None if _function_of(call) else _with_options(Pmap(is_stock=True), call)
+            return None if _function_of(call) else Pmap(is_stock=True)
         if isinstance(call, ast.Call) and len(call.args) == 1:
-            pmap = self._names.callee(call) in PARTIAL and self._transformation(call.args[0])
-            return _with_options(pmap, call) if pmap else None
+            return (
+                self._transformation(call.args[0]) if self._names.callee(call) in PARTIAL else None
+            )
         return None
 
 
 def _function_of(call: ast.Call) -> ast.expr | None:
     return argument(call, 0, "fun") or argument(call, None, "f")
-
-
-def _with_options(pmap: Pmap, call: ast.Call) -> Pmap:
-    for keyword in call.keywords:
-        if keyword.arg in ("out_axes", None):  # **options may hold it
-            pmap = pmap._replace(maps_first_axis=literal(keyword.value, int) == 0)
-    return pmap

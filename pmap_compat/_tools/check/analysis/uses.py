@@ -28,17 +28,18 @@ class Use(NamedTuple):
 def uses(tree: Tree, scopes: Scopes, names: Names) -> Iterator[Use]:
     """Of a dotted name, the whole and not its parts."""
     aliases = [alias for alias in tree.all(ast.alias) if names.spelled(alias)]
-    if not aliases:
-        return
     words = scopes.loads if names.starred else {bound_name(alias) for alias in aliases}
     bare = [use for word in words for use in scopes.loads.get(word, ())]
+    uses_jax = bool(aliases)
     for node in (*aliases, *bare, *tree.all(ast.Attribute), *tree.all(ast.Call)):
         parent = tree.parents[node]
         if isinstance(parent, ast.Attribute) and type(parent.ctx) is ast.Load:
             continue
         if name := names.spelled(node):
-            option = _OPTION.match(name)
+            option, uses_jax = _OPTION.match(name), True
             yield Use(node, option[1] if option else name)
+    if not uses_jax:
+        return
     for attribute in tree.all(ast.Attribute):
         is_read = attribute.attr in _OF_ARRAYS_ALONE and type(attribute.ctx) is ast.Load
         if is_read and getattr(attribute.value, "id", None) != "self":

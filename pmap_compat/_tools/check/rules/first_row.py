@@ -6,7 +6,6 @@ import ast
 from collections.abc import Iterator
 
 from pmap_compat._tools.check.analysis.module import Module
-from pmap_compat._tools.check.analysis.results import Result
 from pmap_compat._tools.check.findings import Match, Rule, UseOurs
 from pmap_compat._tools.source.tree import argument, literal
 
@@ -18,33 +17,22 @@ or hang. pmap_compat.unreplicate reads the one shard, for a whole pytree at once
     - params = jax.tree.map(lambda x: x[0], params)
     + params = pmap_compat.unreplicate(params)
 
-By itself, the rule follows the results of any pmap, and replicated values, within one file, and
-trusts a helper named like unreplicate or unpmap. It leaves alone an index into a tuple or list that
-the mapped function is seen to return, and the results of a pmap with out_axes.
-
-Most results cross files, so most reads are found only by running the program:
+Most results are made in one file and read in another, and source does not show whether x is an
+array or a tuple. So this rule reports only the reads that a run saw:
 
     pmap-compat run --report report.json train.py
     pmap-compat check --fix --from-report report.json
 
 `pmap-compat run` restores the old x[i] without an edit.
 
-Fix: safe for a read that a run saw. For any other it is unsafe, and is offered only where the file
-shows that x is an array: of a tuple, unreplicate(x) would be something other than x[0].
+Fix: safe. A single x[0] becomes pmap_compat.first_row(x), which still indexes a tuple or a list.
 """
 
 _TREE_MAPS = frozenset({"jax.tree.map", "jax.tree_util.tree_map", "jax.tree_map"})
 _CHANGED = "{} of a pmap result now involves every device"
-_ADVICE = "use pmap_compat.unreplicate"
 
 
 def find(module: Module) -> Iterator[Match]:
-    seen = {match.node: match for match in _seen_by_a_run(module)}
-    yield from seen.values()
-    yield from (match for match in _inferred(module) if match.node not in seen)
-
-
-def _seen_by_a_run(module: Module) -> Iterator[Match]:
     if not module.context.reads:
         return
     nodes: list[ast.expr] = [*module.tree.all(ast.Subscript), *module.tree.all(ast.Call)]
@@ -55,44 +43,18 @@ def _seen_by_a_run(module: Module) -> Iterator[Match]:
         read = function.body if isinstance(function, ast.Lambda) else call
         if read in seen:
             seen.remove(read)
-            fix = UseOurs(call, "unreplicate", call.args[1])
-            yield Match(call, _CHANGED.format("taking [0] of each leaf"), _ADVICE, fix, safe=True)
+            yield _fixable("taking [0] of each leaf", UseOurs(call, "unreplicate", call.args[1]))
     for node in seen:
         if isinstance(node, ast.Subscript) and (axis := _first_row_axis(node)) is not None:
-            fix = UseOurs(node, "unreplicate", node.value, f", axis={axis}" if axis else "")
-            # The run saw only arrays here, but a helper may be given tuples as well.
-            is_mixed = module.results.container(node.value) is not None
-            yield Match(
-                node, _CHANGED.format("taking [0]"), _ADVICE, None if is_mixed else fix, True
-            )
+            # The run saw only the arrays that came here, so the fix must serve tuples too.
+            options = f", axis={axis}" if axis else ""
+            yield _fixable("taking [0]", UseOurs(node, "first_row", node.value, options))
         else:
             yield Match(node, _CHANGED.format("reading a row"), "index jax.device_get(x) instead")
 
 
-def _inferred(module: Module) -> Iterator[Match]:
-    if not any(word in module.text.code for word in ("pmap", "device_put_", "replicate")):
-        return
-    for call in _first_row_maps(module):
-        tree = call.args[1]
-        if _result(module, tree) or _is_in_unreplicator(module, call):
-            fix = UseOurs(call, "unreplicate", tree)
-            yield Match(call, _CHANGED.format("taking [0] of each leaf"), _ADVICE, fix)
-    for node in module.tree.all(ast.Subscript):
-        if _first_row_axis(node) != 0 or not (result := _result(module, node.value)):
-            continue
-        parent = module.tree.parents[node]
-        key = parent.slice if isinstance(parent, ast.Subscript) and parent.value is node else None
-        if result.container or literal(key, str) is not None:
-            continue
-        is_array = isinstance(node.slice, ast.Tuple) or all(
-            map(module.arrays.is_array, result.rows)
-        )
-        if is_array and result.on_every_path:
-            fix = UseOurs(node, "unreplicate", node.value)
-            yield Match(node, _CHANGED.format("taking [0]"), _ADVICE, fix)
-        else:
-            advice = f"if it is an array, {_ADVICE} (--from-report can tell)"
-            yield Match(node, _CHANGED.format("taking [0]"), advice)
+def _fixable(read: str, fix: UseOurs) -> Match:
+    return Match(fix.node, _CHANGED.format(read), f"use pmap_compat.{fix.name}", fix, safe=True)
 
 
 def _first_row_maps(module: Module) -> Iterator[ast.Call]:
@@ -100,18 +62,6 @@ def _first_row_maps(module: Module) -> Iterator[ast.Call]:
         has_one_tree = len(call.args) == 2 and not call.keywords and argument(call, 1, None)
         if has_one_tree and _takes_first_row(module, call.args[0]):
             yield call
-
-
-def _result(module: Module, node: ast.expr) -> Result | None:
-    result = module.results.of(node)
-    # Under an outer pmap it is a tracer, and indexing that never changed.
-    return None if result and module.scopes.function_of(node) in module.pmaps.traced else result
-
-
-def _is_in_unreplicator(module: Module, node: ast.AST) -> bool:
-    """Such a helper is mostly called from other files, but its name says what it is given."""
-    name = getattr(module.scopes.function_of(node), "name", "").lower().replace("_", "")
-    return "unreplicate" in name or "unpmap" in name
 
 
 def _first_row_axis(node: ast.Subscript) -> int | None:
