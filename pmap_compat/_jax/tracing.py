@@ -29,6 +29,7 @@ def _public(name: str) -> Any:
 take_current_trace = _public("take_current_trace")
 set_current_trace = _public("set_current_trace")
 DropVar = _public("DropVar")
+jaxprs_in_params = _public("jaxprs_in_params")
 
 
 def current_trace() -> Any:

@@ -12,7 +12,7 @@ from pmap_compat._arrays.leaves import is_concrete
 from pmap_compat._arrays.transfer import equivalent
 from pmap_compat._errors import DeviceCountError
 from pmap_compat._events import emit
-from pmap_compat._jax import pairing, tracing
+from pmap_compat._jax import pairing, tracing, weak_types
 from pmap_compat._jax.buffers import has_explicit_axes
 from pmap_compat._jax.types import Sharding, Value
 from pmap_compat._map.options import Options
@@ -73,6 +73,9 @@ def _differences(options: Options, arguments: Arguments, trace: Trace) -> list[s
     is_plain_name = isinstance(name, str) and name.isascii() and name.isprintable() and name != ""
     reasons = {
         "in_axes beside an empty argument": _stock_shifts_axes(options, arguments),
+        "a reduction of a weakly typed value (give it a dtype)": body.memo(
+            "weak", lambda: weak_types.has_weak_reduction(body.jaxpr)
+        ),
         "a negative axis": trace.has_negative_axes,
         "an axis name that is not a plain string": name is not None and not is_plain_name,
         "a device or a mesh inside the body": found.is_pinned,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pmap_compat import _jax
 from pmap_compat._older import Entry, Kind, Level, Version, entries
-from pmap_compat._patch import entry_points, indexing, jit_devices, mixing, reductions, shardings
+from pmap_compat._patch import entry_points, indexing, jit_devices, mixing, shardings
 from pmap_compat._patch.ledger import Ledger
 from pmap_compat._patch.older import behaviours, calls, config_options
 from pmap_compat._patch.older import removed_names as older_names
@@ -36,7 +36,6 @@ def for_pmap() -> list[Patch]:
         Patch("x[i] on outputs", indexing.restore),
         Patch("mixing outputs with other arrays", mixing.restore),
         Patch("pmap inside a jit that is bound to other devices", jit_devices.restore),
-        Patch("the strong type of reductions", reductions.restore),
     ]
 
 

@@ -95,6 +95,19 @@ def test_reliance_is_refused_at_the_users_line_even_when_warm(installed, kind, p
         program()
 
 
+def test_a_reduction_is_refused_where_stock_jax_would_overflow():
+    def program(scale):
+        total = jax.jit(lambda s: lax.psum(s, "i"))
+        return jax.pmap(lambda x, s: x * total(s), "i", in_axes=(0, None))(halves, scale)
+
+    halves, events = np.ones(4, np.float16), []
+    stock = program(2.0**15)
+    with pmap_compat.install(), _events.listening(events.append):
+        assert program(np.float32(2**15)).tolist() == [2**17] * 4 and events == []
+        assert program(2.0**15).tolist() == [2**17] * 4
+    assert ["weakly typed" in e.subject for e in events] == [True] * int(np.isinf(stock).any())
+
+
 def test_a_function_wrapped_for_each_call_before_the_block_is_still_seen():
     def call():
         return pmap_compat.pmap(identity)(jax.device_put(X, jax.devices()[5]))

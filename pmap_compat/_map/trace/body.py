@@ -14,7 +14,7 @@ import jax
 
 from pmap_compat._arrays.leaves import abstractify, is_traced
 from pmap_compat._arrays.transfer import plain_aval
-from pmap_compat._jax import substituting, tracing
+from pmap_compat._jax import substituting, tracing, weak_types
 from pmap_compat._jax.types import Aval, AxisName, Device, Jaxpr, Value
 
 _Kept = TypeVar("_Kept")
@@ -194,7 +194,7 @@ def row_struct(aval: Aval, axis: int | None) -> Aval:
 
 
 def trace_row(fun: RowFunction, axis: Axis, *args: Any, **kwargs: Any) -> Jaxpr:
-    with tracing.without_mesh():
+    with tracing.without_mesh(), weak_types.strong_reductions():
         return jax.make_jaxpr(fun, axis_env=axis.bindings())(*args, **kwargs)
 
 
