@@ -10,7 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from pmap_compat._arrays.layout import default_mesh, device_cache, row_sharding, row_spec
+from pmap_compat._arrays.layout import (
+    default_mesh,
+    device_cache,
+    real_sharding,
+    row_sharding,
+    row_spec,
+    unfolded,
+)
 from pmap_compat._arrays.leaves import Leaves, is_concrete, is_traced
 from pmap_compat._arrays.rows import local_part
 from pmap_compat._arrays.transfer import blocks, extent_of, place, plain_aval
@@ -118,7 +125,7 @@ def _global(leaves: Leaves, index: int, sharding: Sharding) -> Value:
                 "Pad it, or pass a mesh of the devices that it is meant for.",
             )
     if sharding.is_fully_addressable or aval.dtype == jax.dtypes.float0:
-        return place(x, sharding)
+        return place(x, real_sharding(sharding))
     block = [size // parts for size, parts in zip(aval.shape, held)]
     shape = tuple(size * parts for size, parts in zip(block, _tiling(sharding, aval.ndim)))
     whole = plain_aval(shape, aval.dtype, aval.weak_type)
@@ -162,7 +169,7 @@ def _shards(
 def _local(leaves: Leaves, index: int, axis: int | None, mesh: Mesh | None) -> Value:
     x = leaves.data[index]
     along = None if axis is None else leaves.axis(index, axis)
-    if not is_concrete(x) or x.sharding.num_devices == 1:
+    if not is_concrete(x) or x.sharding.num_devices == 1 or unfolded(x.sharding) is not None:
         return x
     devices = tuple(x.sharding.addressable_devices_indices_map(x.shape))
     found = blocks(x.sharding, x.shape)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import functools
+import hashlib
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -12,6 +14,8 @@ import jax.extend.backend
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from pmap_compat._arrays import virtual
+from pmap_compat._jax import buffers
 from pmap_compat._jax.types import Device, Sharding
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -21,6 +25,9 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 ROWS = "pmap_rows"
 COPIES = "pmap_copies"  # The devices that share one row, for the pmaps nested inside it.
 DEFAULT_AXIS = "devices"  # Of global arrays, which are ordinary JAX arrays and not pmap's.
+_ONE_DEVICE = "pmap_one_device"  # Of the mesh that stands for a single virtual device.
+
+_unfolded: dict[str, Mesh] = {}  # Each mesh of virtual devices, by the label of its folded mesh.
 
 
 def clear_with_jax(cache: Any) -> None:
@@ -40,7 +47,7 @@ def device_cache(function: _Function) -> _Function:
 def default_devices(backend: Any = None) -> list[Device]:
     """All devices in pmap's order: process by process, which `jax.devices()` need not be."""
     processes = range(jax.process_count(backend))
-    return [device for p in processes for device in jax.local_devices(p, backend)]
+    return virtual.shown([device for p in processes for device in jax.local_devices(p, backend)])
 
 
 def default_mesh() -> Mesh:
@@ -54,7 +61,7 @@ def is_local(device: Device) -> bool:
 def checked_devices(devices: Iterable[Device] | None, caller: str) -> tuple[Device, ...]:
     """The `devices` argument of `caller` as a tuple; the local devices if it is None."""
     if devices is None:
-        return tuple(jax.local_devices())
+        return tuple(virtual.shown(jax.local_devices()))
     listed = tuple(devices) if isinstance(devices, Iterable) else ()
     if not listed or not all(isinstance(device, jax.Device) for device in listed):
         raise ValueError(
@@ -83,8 +90,36 @@ def checked_local_devices(devices: Iterable[Device] | None, caller: str) -> tupl
 @device_cache
 def row_mesh(devices: tuple[Device, ...], copies: int = 1) -> Mesh:
     if copies == 1:
-        return Mesh(np.array(devices), (ROWS,))
-    return Mesh(np.array(devices).reshape(-1, copies), (ROWS, COPIES))
+        return folded(Mesh(np.array(devices), (ROWS,)))
+    return folded(Mesh(np.array(devices).reshape(-1, copies), (ROWS, COPIES)))
+
+
+@device_cache
+def folded(mesh: Mesh) -> Mesh:
+    """The mesh of real devices that holds the arrays of `mesh`, which may have virtual ones.
+
+    Each axis shrinks to a divisor of its size, so that a real shard is a run of virtual shards. One
+    more axis, of size 1, has a label for `mesh` as its name. An array's real sharding thus tells
+    how the program is to see it, even if the array comes from a call that never left C++.
+    """
+    if not is_virtual_mesh(mesh):
+        return mesh
+    homes = list(dict.fromkeys(map(virtual.home, mesh.devices.flat)))
+    sizes, left = [], len(homes)
+    for size in mesh.axis_sizes:
+        sizes.append(max(part for part in range(1, left + 1) if size % part == 0))
+        left //= sizes[-1]
+    # The same label in every run, since it is part of the persistent compilation cache's key.
+    description = repr((mesh.axis_names, mesh.axis_types, mesh.devices.tolist()))
+    label = f"virtual_{hashlib.sha256(description.encode()).hexdigest()[:16]}"
+    _unfolded[label] = mesh
+    names = [ROWS, *(f"{COPIES}_{i}" for i in range(1, len(sizes))), label]
+    return Mesh(np.array(homes[: math.prod(sizes)]).reshape(*sizes, 1), names)
+
+
+def unfolded(sharding: Sharding) -> Mesh | None:
+    """The mesh of virtual devices that a real sharding stands for, if any."""
+    return _unfolded.get(sharding.mesh.axis_names[-1]) if is_row_sharding(sharding) else None
 
 
 def abstract_row_mesh(width: int, copies: int) -> Any:
@@ -120,3 +155,53 @@ def is_row_sharding(sharding: Sharding) -> bool:
         and sharding.mesh.axis_names[:1] == (ROWS,)
         and isinstance(sharding.mesh, Mesh)
     )
+
+
+@device_cache
+def real_sharding(sharding: Sharding) -> Sharding:
+    """Where an array really lies if the program puts it under `sharding`."""
+    if buffers.is_single_device_sharding(sharding) and virtual.has_virtual(sharding.device_set):
+        mesh, spec = Mesh(list(sharding.device_set), (_ONE_DEVICE,)), PartitionSpec()
+    elif isinstance(sharding, NamedSharding) and is_virtual_mesh(sharding.mesh):
+        mesh, spec = sharding.mesh, sharding.spec
+    else:
+        return sharding
+    return _on_other_mesh(spec, mesh, folded(mesh), sharding.memory_kind)
+
+
+@device_cache
+def seen_sharding(sharding: Sharding, shape: tuple[int, ...]) -> Sharding:
+    """How the program sees an array of this shape that lies under `sharding`."""
+    if (mesh := unfolded(sharding)) is None:
+        return sharding
+    if mesh.axis_names == (_ONE_DEVICE,):
+        return buffers.single_device_sharding(mesh.devices[0]).with_memory_kind(
+            sharding.memory_kind
+        )
+    seen = _on_other_mesh(sharding.spec, sharding.mesh, mesh, sharding.memory_kind)
+    try:
+        seen.shard_shape(shape)
+    except ValueError:  # Rows that do not divide among the devices are replicated on real ones too.
+        return seen.update(spec=PartitionSpec())
+    return seen
+
+
+def is_virtual_mesh(mesh: Any) -> bool:
+    return isinstance(mesh, Mesh) and virtual.has_virtual(mesh.devices.flat)
+
+
+def _on_other_mesh(spec: PartitionSpec, old: Any, new: Mesh, memory_kind: Any) -> NamedSharding:
+    """Axes correspond by position. A folded mesh's label splits nothing, and is left out."""
+    renamed = dict(zip(old.axis_names, new.axis_names))
+
+    def rename(part: Any) -> Any:
+        if part is None or part is PartitionSpec.UNCONSTRAINED:
+            return part
+        return tuple(renamed[name] for name in axis_names(part) if name in renamed) or None
+
+    return NamedSharding(new, PartitionSpec(*map(rename, spec)), memory_kind=memory_kind)
+
+
+def axis_names(part: Any) -> tuple[Any, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return () if part is None else part if isinstance(part, tuple) else (part,)

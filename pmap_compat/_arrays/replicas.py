@@ -11,11 +11,12 @@ import numpy as np
 from jax import lax
 
 from pmap_compat import _jax
+from pmap_compat._arrays import virtual
 from pmap_compat._arrays.layout import checked_local_devices, row_sharding
 from pmap_compat._arrays.leaves import Leaves, is_traced
 from pmap_compat._arrays.transfer import apply_in_batches, on_one_device, plain_aval
 from pmap_compat._errors import describe
-from pmap_compat._jax import buffers, guards
+from pmap_compat._jax import buffers, guards, tracing
 from pmap_compat._jax.types import Aval, Device, PyTree, Value
 
 
@@ -144,6 +145,7 @@ def _common_types(parts: Sequence[Leaves]) -> list[Aval]:
 
 def _as_rows(values: Sequence[Value], avals: Sequence[Aval], device: Device) -> list[Value]:
     """Each value with a leading axis of size 1, in a buffer of its own that may be donated."""
+    device = virtual.home(device)
     arrays = {i: on_one_device(x, device) for i, x in enumerate(values) if isinstance(x, jax.Array)}
     expanded = apply_in_batches(_add_axis, list(arrays.values()), [0] * len(arrays))
     rows = dict(zip(arrays, expanded))
@@ -162,11 +164,22 @@ def _stacked(
     avals: Sequence[Aval], shards: Sequence[Sequence[Value]], devices: tuple[Device, ...]
 ) -> list[Value]:
     sharding = row_sharding(devices)
+    real = list(sharding.mesh.devices.flat)
     stacked: list[Value] = []
     for aval, rows in zip(avals, shards):
         whole = plain_aval((len(devices), *aval.shape), aval.dtype, aval.weak_type)
         if aval.dtype == jax.dtypes.float0:
             stacked.append(np.zeros(whole.shape, aval.dtype))
-        else:
-            stacked.append(buffers.assemble(whole, sharding, rows, devices))
+            continue
+        if (depth := len(devices) // len(real)) > 1:
+            rows = [_joined(rows[i * depth : (i + 1) * depth], d) for i, d in enumerate(real)]
+        stacked.append(buffers.assemble(whole, sharding, rows, real))
     return stacked
+
+
+def _joined(rows: Sequence[Value], device: Device) -> Value:
+    """The rows of the virtual devices that share one real device."""
+    if all(isinstance(row, np.ndarray) for row in rows):
+        return np.concatenate(rows)
+    with tracing.eagerly():
+        return jnp.concatenate(jax.device_put(list(rows), device))

@@ -12,12 +12,12 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from pmap_compat._arrays.layout import device_cache, is_row_sharding
-from pmap_compat._arrays.leaves import Leaves, is_traced
-from pmap_compat._arrays.transfer import apply_in_batches, blocks, plain_aval
+from pmap_compat._arrays.layout import device_cache, is_row_sharding, real_sharding
+from pmap_compat._arrays.leaves import Leaves, is_concrete, is_traced, on_raw_data
+from pmap_compat._arrays.transfer import apply_in_batches, blocks, extent_of, place, plain_aval
 from pmap_compat._jax import buffers, call_cache, guards, tracing
 from pmap_compat._jax.private_names import CALL_CACHE
-from pmap_compat._jax.types import Aval, PyTree, Sharding, Value
+from pmap_compat._jax.types import Aval, Device, PyTree, Sharding, Value
 
 
 @guards.explicitly
@@ -64,6 +64,31 @@ def unreplicate(tree: PyTree, *, axis: int = 0, check: bool = False) -> PyTree:
     return leaves.rebuild(results)
 
 
+def first_row(x: Any, *, axis: int = 0) -> Any:
+    """`x[0]`, read from the device that holds it if `x` is an array of this process.
+
+    Anything else is indexed as usual, so this can replace `x[0]` on a line that also serves tuples
+    or lists. For the first row of every leaf of a pytree, use `unreplicate`.
+
+    Args:
+      x: An array, or anything else that can be indexed.
+      axis: The mapped axis. With 1, this is `x[:, 0]`.
+
+    Returns:
+      The first row.
+
+    Example:
+      >>> import pmap_compat
+      >>> int(pmap_compat.first_row(pmap_compat.replicate(3))), pmap_compat.first_row(("a", "b"))
+      (3, 'a')
+    """
+    if is_concrete(x) and x.is_fully_addressable:
+        return unreplicate(x, axis=axis)
+    if axis < 0:
+        return x[(..., 0) + (slice(None),) * (-1 - axis)]
+    return x[(slice(None),) * axis + (0,)] if axis else x[0]
+
+
 def with_uncommitted_results(jitted: Any) -> Callable[..., list[jax.Array]]:
     """`jitted(arrays, statics)` for arrays on one device, with results that are free to move."""
 
@@ -105,10 +130,32 @@ def _first_shard_reader(
 
 @device_cache
 def shard_reader(sharding: Sharding, aval: Aval, position: int) -> Callable[[Any], jax.Array]:
-    if position or not is_row_sharding(sharding) or sharding.num_devices == 1 or aval.size == 0:
+    """How to get one shard of such arrays, as an ordinary array on its device."""
+    if position or not is_row_sharding(sharding):
         return lambda x: buffers.shard_at(x, position)
     shard_aval = plain_aval(sharding.shard_shape(aval.shape), aval.dtype, aval.weak_type)
+    if sharding.num_devices == 1:  # JAX would give the array itself, with its mesh.
+        return buffers.relabeller(shard_aval, buffers.single_device_sharding(*sharding.device_set))
+    if aval.size == 0:
+        return lambda x: buffers.shard_at(x, 0)
     return buffers.first_shard_reader(shard_aval, sharding.update(spec=PartitionSpec()))
+
+
+def part_on(x: Value, index: tuple[slice, ...], device: Device) -> Value:
+    """`x[index]` on `device`, which may be virtual, cut from a shard that holds it if one does."""
+
+    def cut(data: jax.Array) -> jax.Array:
+        wanted = extent_of((*index, *[slice(None)] * (data.ndim - len(index))), data.shape)
+        starts = [part.start for part in wanted]
+        for position, held in blocks(data.sharding, data.shape):
+            if all(h.start <= w.start and w.stop <= h.stop for h, w in zip(held, wanted)):
+                data = shard_reader(data.sharding, data.aval, position)(data)
+                starts = [w.start - h.start for h, w in zip(held, wanted)]
+                break
+        return lax.dynamic_slice(data, starts, [len(part) for part in wanted])
+
+    with tracing.eagerly(), jax.transfer_guard("allow"):
+        return place(on_raw_data(cut, x), real_sharding(buffers.single_device_sharding(device)))
 
 
 def _from_host(row: Value) -> Value:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import numbers
 import sys
 import threading
 import warnings
+from typing import Any
 
 from pmap_compat._errors import UnsupportedJaxError
 from pmap_compat._import_hook import after_import, import_first
-from pmap_compat._older import Version, format_version, parse_version
+from pmap_compat._older import format_version, parse_version
 from pmap_compat._patch.ledger import Ledger
+
+_MOST_VIRTUAL_DEVICES = 4096
 
 _lock = threading.RLock()
 _active: dict[str, _Group] = {}
@@ -36,7 +40,12 @@ class Installation:
 
 
 def install(
-    *, aliases: bool = False, oversubscribe: bool = False, written_for: str | None = None
+    *,
+    aliases: bool = False,
+    oversubscribe: bool = False,
+    written_for: str | None = None,
+    virtual_devices: int | None = None,
+    rows_at_once: int | None = None,
 ) -> Installation:
     """Make `jax.pmap`, its removed companions and its outputs behave as they did in JAX 0.7.
 
@@ -50,13 +59,17 @@ def install(
       written_for: The version of the JAX that the program last ran on, such as `"0.4.38"`. The
         names, modules, keywords and defaults of that version come back too, as far as today's JAX
         has an equivalent for them.
+      virtual_devices: How many devices the program is to see, whatever the number of real ones.
+        It then gives the numbers that it gives on so many real devices.
+      rows_at_once: The `rows_at_once` of every pmap made from now on that has none of its own.
 
     Returns:
       A context manager that undoes what this call added. Its `uninstall()` does the same.
 
     Raises:
-      TypeError: `written_for` is not a string.
-      ValueError: `written_for` is not a JAX version, or another version is in force already.
+      TypeError: `written_for` is not a string, or a count is not an int.
+      ValueError: `written_for` is not a JAX version, a count is out of range, or another value of
+        the same argument is in force already.
 
     Example:
       >>> import jax, pmap_compat
@@ -64,18 +77,22 @@ def install(
       ...     jax.tree_map(abs, {"w": -2})
       {'w': 2}
     """
-    version = None if written_for is None else parse_version(written_for)
     groups = [_Group("pmap")]
     groups += [_Group("aliases")] * bool(aliases) + [_Group("oversubscribe")] * bool(oversubscribe)
-    groups += [] if version is None else [_Group("written_for", version)]
+    if virtual_devices is not None:
+        groups.append(_counted("virtual_devices", virtual_devices, _MOST_VIRTUAL_DEVICES))
+    if rows_at_once is not None:
+        groups.append(_counted("rows_at_once", rows_at_once, sys.maxsize))
+    if written_for is not None:  # Last, since it wraps some of what the others put in place.
+        groups.append(_Group("written_for", parse_version(written_for)))
     with _lock:
-        current = _active["written_for"].arguments[0] if "written_for" in _active else None
-        if version and current and version != current:
-            raise ValueError(
-                f"install: `written_for` is {written_for!r}, but {format_version(current)} is in "
-                "force already, perhaps from `--written-for`. A process can have only one: give "
-                "the same version in both places, or call uninstall() first."
-            )
+        for group in groups:
+            if (current := _active.get(group.name, group)).arguments != group.arguments:
+                raise ValueError(
+                    f"install: `{group.name}` is {group.value}, but {current.value} is in force "
+                    f"already, perhaps from `--{group.name.replace('_', '-')}`. A process can have "
+                    "only one: give the same value in both places, or call uninstall() first."
+                )
         added = [group for group in groups if group.name not in _active]
         installation = Installation(added)
         try:
@@ -110,12 +127,28 @@ def failures() -> dict[str, str]:
     return {name: why for group in _active.values() for name, why in group.failures.items()}
 
 
+def _counted(name: str, count: Any, most: int) -> _Group:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral):
+        raise TypeError(f"install: `{name}` must be an int or None, but got {count!r}.")
+    if not 1 <= int(count) <= most:
+        limit = "at least 1" if int(count) < 1 else f"at most {most}"
+        raise ValueError(f"install: `{name}` must be {limit}, but got {count}.")
+    return _Group(name, int(count))
+
+
 class _Group:
-    def __init__(self, name: str, *arguments: Version) -> None:
+    """The patches that one argument of `install` asks for."""
+
+    def __init__(self, name: str, *arguments: Any) -> None:
         self.name, self.arguments = name, arguments
         self.failures: dict[str, str] = {}
         self._ledgers: list[Ledger] = []
         self._waiting = Ledger()
+
+    @property
+    def value(self) -> str:
+        (value,) = self.arguments
+        return format_version(value) if self.name == "written_for" else str(value)
 
     def schedule(self) -> None:
         # Pickles and libraries may ask for this module before anything has imported jax.
@@ -130,6 +163,12 @@ class _Group:
     def _apply(self) -> None:
         from pmap_compat import _jax
 
+        if self.name == "virtual_devices":
+            from pmap_compat._patch import virtual_devices
+
+            self._ledgers.append(Ledger())
+            virtual_devices.show(*self.arguments, self._ledgers[-1])
+            return
         if _jax.LEGACY_ENGINE_IS_DEFAULT and self.name != "written_for":
             return
         from pmap_compat._patch import patches

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from pmap_compat._arrays.layout import checked_devices, is_row_sharding, row_sharding
+from pmap_compat._arrays.layout import checked_devices, is_row_sharding, row_sharding, seen_sharding
 from pmap_compat._arrays.leaves import is_concrete
 from pmap_compat._events import emit
 from pmap_compat._jax import hooks
@@ -41,14 +41,14 @@ class PmapSharding(metaclass=_RecognisesOutputs):
             raise ValueError("PmapSharding.default: give `devices` when `sharded_dim` is None.")
         listed = checked_devices(devices, "PmapSharding.default")
         if sharded_dim is None:
-            return row_sharding(listed, None)
+            return seen_sharding(row_sharding(listed, None), tuple(shape))
         rows = shape[sharded_dim]
         if rows > len(listed) or (devices is not None and rows != len(listed)):
             raise ValueError(
                 f"PmapSharding.default: axis {sharded_dim} of shape {tuple(shape)} needs {rows} "
                 f"devices, but there are {len(listed)}."
             )
-        return row_sharding(listed[:rows], sharded_dim % len(shape))
+        return seen_sharding(row_sharding(listed[:rows], sharded_dim % len(shape)), tuple(shape))
 
 
 def _is_mapped(sharding: Any) -> bool:

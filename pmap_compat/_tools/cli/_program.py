@@ -39,9 +39,8 @@ def add_program_arguments(
         parser.add_argument("--stock", action="store_true", help="run without the shim")
     else:
         parser.set_defaults(stock=False)
-    parser.add_argument(
-        "--written-for", type=flags.jax_version, metavar="VERSION", help=flags.WRITTEN_FOR
-    )
+    for option in flags.PROJECT_OPTIONS:
+        parser.add_argument(f"--{option.key}", **option.as_argument())
     parser.add_argument(
         "--cpu-devices", type=flags.device_count, metavar="N", help="run on N CPU devices"
     )
@@ -65,11 +64,9 @@ def _parse(
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if not program or program == ["-m"]:
         parser.error(f"name {'BASELINE and then ' * positionals}a script, or a module after -m")
-    if args.stock and (args.written_for or args.aliases or args.oversubscribe):
-        parser.error(
-            "--written-for, --aliases and --oversubscribe need the shim, which --stock leaves out; "
-            "drop either them or --stock"
-        )
+    for key in ("aliases", "oversubscribe", *(option.key for option in flags.PROJECT_OPTIONS)):
+        if args.stock and getattr(args, key.replace("-", "_")):
+            parser.error(f"--{key} needs the shim, which --stock leaves out; drop one of them")
     if os.pathsep in STARTUP_FOLDER:
         parser.error(f"pmap_compat lies in a path with {os.pathsep!r}; install it elsewhere")
     if problem := _missing_program(program):
@@ -78,7 +75,7 @@ def _parse(
         parser.error(problem)
     if not args.stock:
         try:
-            args.written_for = flags.written_for(args.written_for, Path(program[0]), Path())
+            vars(args).update(flags.with_project_settings(vars(args), Path(program[0]), Path()))
         except UsageError as error:
             parser.error(str(error))
     args.program = ["--", *program] if program[0] not in ("-m", "-") else program
@@ -129,9 +126,8 @@ def _missing_program(program: Sequence[str]) -> str | None:
 def variables(args: argparse.Namespace, **settings: Any) -> dict[str, str]:
     """What to add to the program's environment."""
     base = inherited_environment()
-    launch = Settings(
-        not args.stock, args.aliases, args.oversubscribe, written_for=args.written_for, **settings
-    )
+    settings |= {option.name: getattr(args, option.name) for option in flags.PROJECT_OPTIONS}
+    launch = Settings(not args.stock, args.aliases, args.oversubscribe, **settings)
     devices = cpu_environment(args.cpu_devices, base) if args.cpu_devices else {}
     return launch.environment(base) | devices
 

@@ -33,6 +33,8 @@ def _install(settings: Settings) -> AbstractContextManager[object]:
         aliases=settings.aliases,
         oversubscribe=settings.oversubscribe,
         written_for=settings.written_for,
+        virtual_devices=settings.virtual_devices,
+        rows_at_once=settings.rows_at_once,
     )
 
 

@@ -26,6 +26,8 @@ class Settings(NamedTuple):
     report_spool: str | None = None
     call_spool: str | None = None
     written_for: str | None = None
+    virtual_devices: int | None = None
+    rows_at_once: int | None = None
 
     @classmethod
     def inherited(cls) -> Settings:
@@ -36,8 +38,11 @@ class Settings(NamedTuple):
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
         """The variables that pass these settings on. An outer launcher goes on listening."""
         outer = self.inherited()
+        installed = outer if self.install else Settings()
         merged = self._replace(
-            written_for=self.written_for or (outer.written_for if self.install else None),
+            written_for=self.written_for or installed.written_for,
+            virtual_devices=self.virtual_devices or installed.virtual_devices,
+            rows_at_once=self.rows_at_once or installed.rows_at_once,
             strict=self.strict or outer.strict,
             report_spool=self.report_spool or outer.report_spool,
             call_spool=self.call_spool or outer.call_spool,

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
@@ -17,6 +18,8 @@ _SWITCHES = {
     "oversubscribe": "let pmap map more rows than there are devices",
     "strict": "raise an error wherever the shim does what stock JAX would not",
 }
+# From pytest 9, a number in a TOML file is refused unless the option is declared as one.
+_COUNT: Any = "int" if getattr(pytest, "version_tuple", (6,)) >= (9,) else None
 _started: weakref.WeakSet[pytest.Config] = weakref.WeakSet()  # pytest 6 has no stash
 
 
@@ -36,11 +39,13 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     for name, summary in _SWITCHES.items():
         add(f"--pmap-{name}", action="store_true", help=summary)
         parser.addini(f"pmap_{name}", summary, type="bool", default=False)
-    add("--pmap-written-for", type=flags.jax_version, metavar="VERSION", help=flags.WRITTEN_FOR)
-    parser.addini("pmap_written_for", flags.WRITTEN_FOR)
+    for option in flags.PROJECT_OPTIONS:
+        add(f"--pmap-{option.key}", **option.as_argument())
+        kind = None if option.name == "written_for" else _COUNT
+        parser.addini(f"pmap_{option.name}", option.summary, type=kind, default=None)
     add("--pmap-stock", action="store_true", help="leave the shim out, whatever the ini file says")
     add("--pmap-cpu-devices", type=flags.device_count, metavar="N", help="run on N CPU devices")
-    parser.addini("pmap_cpu_devices", "run on this many CPU devices")
+    parser.addini("pmap_cpu_devices", "run on this many CPU devices", type=_COUNT, default=None)
     add(
         "--pmap-report",
         nargs="?",
@@ -74,10 +79,23 @@ def _start(config: pytest.Config, given: Any, words: list[str]) -> None:
     if given.pmap_stock:
         switches.clear()
     switches |= {name for name in _SWITCHES if getattr(given, f"pmap_{name}")}
-    values = given.pmap_cpu_devices, given.pmap_report, given.pmap_record, given.pmap_compare
-    is_configured = config.getini("pmap_cpu_devices") or config.getini("pmap_written_for")
-    is_asked = switches or given.pmap_written_for or any(v is not None for v in values)
-    if is_asked or is_configured or "PMAP_COMPAT_LAUNCH" in os.environ:
+    values = {
+        option.name: getattr(given, f"pmap_{option.name}") for option in flags.PROJECT_OPTIONS
+    }
+    for option in flags.PROJECT_OPTIONS:
+        if values[option.name] is None and not given.pmap_stock:
+            values[option.name] = _configured(config, f"pmap_{option.name}", option.parse)
+    devices = given.pmap_cpu_devices or _configured(config, "pmap_cpu_devices", flags.device_count)
+    asked = devices, given.pmap_report, given.pmap_record, given.pmap_compare, *values.values()
+    if switches or any(x is not None for x in asked) or "PMAP_COMPAT_LAUNCH" in os.environ:
         from pmap_compat._tools.pytest_plugin.session import start
 
-        start(config, given, switches, words)
+        start(config, given, switches, values, devices, words)
+
+
+def _configured(config: pytest.Config, name: str, parse: Callable[[str], Any]) -> Any:
+    try:
+        value = config.getini(name)
+        return None if value in (None, "") else parse(str(value))
+    except (argparse.ArgumentTypeError, pytest.UsageError, TypeError, ValueError) as error:
+        raise pytest.UsageError(f"ini option {name}: {error}") from None

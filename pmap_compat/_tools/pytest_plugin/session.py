@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import os
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import pytest
 
@@ -19,15 +17,17 @@ from pmap_compat._tools.project import UsageError
 from pmap_compat._tools.pytest_plugin.hints import HintPlugin
 from pmap_compat._tools.pytest_plugin.report import ReportPlugin, report_destination
 
-_Value = TypeVar("_Value")
 
-
-def start(config: pytest.Config, given: Any, switches: set[str], words: list[str]) -> None:
+def start(
+    config: pytest.Config,
+    given: Any,
+    switches: set[str],
+    values: dict[str, Any],
+    cpu_devices: int | None,
+    words: list[str],
+) -> None:
     has_baseline = given.pmap_record is not None or given.pmap_compare is not None
-    version = given.pmap_written_for
-    if version is None and not given.pmap_stock:
-        version = _configured(config, "pmap_written_for", flags.jax_version)
-    needs_shim = bool(switches or version) or given.pmap_report is not None
+    needs_shim = bool(switches) or any(values.values()) or given.pmap_report is not None
     if given.pmap_stock and needs_shim:
         raise pytest.UsageError("--pmap-stock leaves out the shim, which another option needs")
     if given.pmap_record is not None and given.pmap_compare is not None:
@@ -35,9 +35,8 @@ def start(config: pytest.Config, given: Any, switches: set[str], words: list[str
 
     undo = contextlib.ExitStack()
     config.add_cleanup(undo.close)
-    devices = given.pmap_cpu_devices or _configured(config, "pmap_cpu_devices", flags.device_count)
-    if devices:
-        undo.enter_context(exported(cpu_environment(devices, os.environ)))
+    if cpu_devices:
+        undo.enter_context(exported(cpu_environment(cpu_devices, os.environ)))
         if "jax" in sys.modules:  # an earlier plugin imported it, and it has read JAX_PLATFORMS
             sys.modules["jax"].config.update("jax_platforms", "cpu")
     if needs_shim or (has_baseline and not given.pmap_stock) or Settings.inherited().install:
@@ -46,7 +45,7 @@ def start(config: pytest.Config, given: Any, switches: set[str], words: list[str
         return
 
     try:
-        version = None if given.pmap_stock else flags.written_for(version, config.rootpath)
+        values = {} if given.pmap_stock else flags.with_project_settings(values, config.rootpath)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
     settings = Settings(
@@ -54,7 +53,7 @@ def start(config: pytest.Config, given: Any, switches: set[str], words: list[str
         aliases="aliases" in switches,
         oversubscribe="oversubscribe" in switches,
         strict="strict" in switches,
-        written_for=version,
+        **values,
     )
     if given.pmap_report is not None:
         report = ReportPlugin(report_destination(config, given, words), settings, undo)
@@ -71,11 +70,3 @@ def start(config: pytest.Config, given: Any, switches: set[str], words: list[str
         except BaselineError as error:
             raise pytest.UsageError(str(error)) from None
         undo.enter_context(tapped())
-
-
-def _configured(config: pytest.Config, name: str, parse: Callable[[str], _Value]) -> _Value | None:
-    word = config.getini(name)
-    try:
-        return parse(str(word)) if word else None
-    except argparse.ArgumentTypeError as error:
-        raise pytest.UsageError(f"ini option {name}: {error}") from None
