@@ -58,7 +58,7 @@ def assert_replicated(tree: Any, *, axis: int = 0, rtol: float = 0.0, atol: floa
 
 
 def assert_trees_agree(
-    expected: Any, actual: Any, *, rtol: float = Tolerance.rtol, atol: float | None = None
+    expected: Any, actual: Any, *, rtol: float = 1e-5, atol: float | None = None
 ) -> None:
     """Assert that two pytrees agree in structure, shape, dtype and values, wherever they live.
 
@@ -88,7 +88,7 @@ def assert_runs_agree(
     expected: Callable[[], Any],
     actual: Callable[[], Any],
     *,
-    rtol: float = Tolerance.rtol,
+    rtol: float = 1e-5,
     atol: float | None = None,
 ) -> None:
     """Call two functions, and assert that what they return agrees, as `assert_trees_agree` does.

@@ -75,7 +75,9 @@ def compare(
     leaves = [leaf for entry in found.divergences for leaf in entry.inputs + entry.outputs]
     if found.problems or not leaves or any(leaf.kind != "values" for leaf in leaves):
         return found
-    ladder = [value for value in _LADDER if value >= max(tolerance.rtol, tolerance.absolute(1))]
+    ladder = [
+        value for value in _LADDER if value >= max(tolerance.relative(), tolerance.absolute(1))
+    ]
     step = bisect.bisect_left(
         ladder, True, key=lambda value: _compare(baseline, run, Tolerance(value, value)).agrees
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 STATIC_FIELD = "static "  # begins the kind of a node that is a static field of its parent
 
@@ -18,14 +18,36 @@ class Limits:
     elements: int = 65_536  # larger arrays are summarized
 
 
-@dataclass(frozen=True)
-class Tolerance:
-    rtol: float = 1e-5
-    atol: float | None = None  # None follows the scale of each array
+class Tolerance(NamedTuple):
+    """`abs(new - old) <= atol + rtol * abs(old)`. None leaves the choice to the comparator."""
+
+    rtol: float | None = None
+    atol: float | None = None
+
+    def relative(self, epsilon: float = 0.0) -> float:
+        return max(DEFAULT_TOLERANCE, 2 * epsilon) if self.rtol is None else self.rtol
 
     def absolute(self, peak: float) -> float:
         # A fixed default would pass any change to small values, such as Adam's second moments.
-        return 1e-5 * min(1.0, peak) if self.atol is None else self.atol
+        return DEFAULT_TOLERANCE * min(1.0, peak) if self.atol is None else self.atol
+
+
+DEFAULT_TOLERANCE = 1e-5
+AUTOMATIC, EXACT = Tolerance(), Tolerance(0, 0)
+
+
+class Noise(NamedTuple):
+    """How far a result moves when the inputs of its call move by one unit in the last place."""
+
+    largest: float = 0.0
+    typical: float = 0.0  # the median over its elements
+    sums: float = 0.0  # the largest among the block sums of its summary
+
+    def __or__(self, other: Noise) -> Noise:
+        return Noise(*map(max, self, other))
+
+
+NO_NOISE = Noise()
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def comparison_json(comparison: Comparison) -> str:
         "version": 1,
         "agrees": comparison.agrees,
         "calls_compared": comparison.compared,
-        "rtol": comparison.tolerance.rtol,
+        "rtol": comparison.tolerance.relative(),
         "atol": comparison.tolerance.atol,
         "divergences": [_divergence_fields(entry) for entry in comparison.divergences],
         "problems": comparison.problems,

@@ -29,7 +29,7 @@ class Task:
 
     @classmethod
     def load(cls, settings: dict[str, Any]) -> Task:
-        limits, tolerance = Limits(**settings["limits"]), Tolerance(**settings["tolerance"])
+        limits, tolerance = Limits(**settings["limits"]), Tolerance(*settings["tolerance"])
         return dataclasses.replace(cls(**settings), limits=limits, tolerance=tolerance)
 
     @property

@@ -80,17 +80,17 @@ def _compare_values(path: str, old: Array, new: Array, tolerance: Tolerance) -> 
     expected, actual = elements(old), elements(new)
     if old.summary is None or new.summary is None:
         atol = tolerance.absolute(_peak(expected))
-        return _compare_elements(path, old, expected, actual, tolerance.rtol, atol)
+        return _compare_elements(path, old, expected, actual, tolerance.relative(), atol)
     atol = tolerance.absolute(_peak(_blocks(old.summary)[:, 0]))
-    if sampled := _compare_elements(path, old, expected, actual, tolerance.rtol, atol):
+    if sampled := _compare_elements(path, old, expected, actual, tolerance.relative(), atol):
         return sampled
     if old.summary.nonfinite != new.summary.nonfinite:
         return Difference(path, "values", "NaN or infinities are in other places")
     if old.summary.digest == new.summary.digest:
         return None
-    if not old.summary.blocks or tolerance.rtol == atol == 0:
+    if not old.summary.blocks or tolerance.relative() == atol == 0:
         return Difference(path, "values", "elements outside the stored sample differ")
-    return _compare_blocks(path, old, old.summary, new.summary, tolerance.rtol, atol)
+    return _compare_blocks(path, old, old.summary, new.summary, tolerance.relative(), atol)
 
 
 def elements(array: Array) -> np.ndarray:

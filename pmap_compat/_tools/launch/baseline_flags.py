@@ -41,7 +41,7 @@ RECORDING: dict[str, dict[str, Any]] = {
 COMPARING: dict[str, dict[str, Any]] = {
     "rtol": {
         "type": tolerance,
-        "default": Tolerance.rtol,
+        "default": 1e-5,
         "metavar": "X",
         "help": "relative tolerance for floating-point values (default: %(default)s)",
     },

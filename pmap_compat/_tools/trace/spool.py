@@ -1,5 +1,6 @@
 """A scratch folder through which the processes of a run hand their findings to its launcher.
 
+A process writes JSON lines: a `Journal` appends them, and a `Tally` updates its counters in place.
 Everything is written at once, unbuffered: workers are often killed, or leave without running
 `atexit`.
 """
@@ -14,6 +15,8 @@ import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from pmap_compat._tools.files import map_file
 
 Key = tuple[Any, ...]
 MEETING_PLACE = "PMAP_COMPAT_FOLDER"
@@ -100,6 +103,34 @@ class Spool:
             rows = read_lines(file)
             add_totals(totals, ((tuple(key), (count, amount)) for count, amount, key in rows))
         return totals
+
+    def entries(self) -> Iterator[tuple[Any, memoryview]]:
+        """Each entry of every `Journal` of the run, with the bytes that its journal attached."""
+        for file in sorted(self.folder.glob("*.journal")):
+            lines = read_lines(file)  # before the bytes, to which a lingering worker may still add
+            data = map_file(file.with_suffix(".data"))
+            yield from ((line, data) for line in lines)
+
+
+class Journal:
+    """The entries of one process, in order. Make a new one in a forked child."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._lines = spool.new_file(".journal")
+        self._data = self._lines.with_suffix(".data")
+        self._data.touch()
+
+    def add(self, entry: Any) -> None:
+        _append(self._lines, f"{json.dumps(entry)}\n".encode())
+
+    def attach(self, data: bytes | memoryview) -> None:
+        """Append raw bytes, such as an array's, for later entries to point into."""
+        _append(self._data, data)
+
+
+def _append(path: Path, data: bytes | memoryview) -> None:
+    with path.open("ab") as file:
+        file.write(data)
 
 
 class Tally:
