@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.experimental.layout import Format
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
 from pmap_compat._arrays import virtual
 from pmap_compat._arrays.layout import (
@@ -232,8 +232,9 @@ def _stated_shardings(jaxpr: Jaxpr, given: Sequence[Any]) -> list[Sharding | Non
     for equation in jaxpr.eqns:
         params, outputs = equation.params, map(id, equation.outvars)
         if equation.primitive is jax.lax.sharding_constraint_p:
-            if unfolded(params["sharding"]) is not None and not params["unconstrained_dims"]:
-                stated[next(outputs)] = params["sharding"]
+            wanted = params["sharding"]
+            if unfolded(wanted) is not None and PartitionSpec.UNCONSTRAINED not in wanted.spec:
+                stated[next(outputs)] = wanted
         elif "out_shardings" in params and "jaxpr" in params:
             inner = _stated_shardings(params["jaxpr"].jaxpr, params["out_shardings"])
             stated.update(zip(outputs, inner))
