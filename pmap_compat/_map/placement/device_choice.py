@@ -68,6 +68,7 @@ def mapped_axis(options: Options, local_size: int, source: str) -> Axis:
         fills_devices=devices is not None or (local < len(pool) and options.axis_size is None),
         oversubscribe=options.oversubscribe,
         source=source,
+        rows_at_once=options.rows_at_once,
     )
 
 
