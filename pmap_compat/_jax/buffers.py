@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from pmap_compat._jax import LEGACY_ENGINE_IS_DEFAULT, VERSION, guards, tracing
+from pmap_compat import _jax
+from pmap_compat._jax import guards, tracing
 from pmap_compat._jax.private_names import BATCHED_TRANSFERS, SHARD_ACCESS
 from pmap_compat._jax.types import Aval, Device, Sharding, Value
 
@@ -53,7 +54,7 @@ def first_shard_reader(shard_aval: Aval, replicated: Sharding) -> Callable[[Any]
 
 def _first_shard_reader(shard_aval: Aval, replicated: Sharding) -> Callable[[Any], jax.Array]:
     any_shard, relabel = SHARD_ACCESS.private.any_shard, SHARD_ACCESS.private.relabel
-    if VERSION >= (0, 12):  # These releases check that the array is replicated.
+    if _jax.ANY_SHARD_MUST_BE_REPLICATED:
         return lambda x: any_shard(relabel(x, shard_aval, replicated))
     return any_shard
 
@@ -69,7 +70,7 @@ def is_single_device_sharding(sharding: Sharding) -> bool:
 
 
 def has_explicit_axes(sharding: Sharding) -> bool:
-    is_named = VERSION >= (0, 7) and isinstance(sharding, jax.sharding.NamedSharding)
+    is_named = _jax.HAS_AXIS_TYPES and isinstance(sharding, jax.sharding.NamedSharding)
     return is_named and jax.sharding.AxisType.Explicit in sharding.mesh.axis_types
 
 
@@ -183,7 +184,7 @@ def _typed_like(array: jax.Array, model: Aval) -> jax.Array:
 
 def memory_layout(array: Any) -> Any:
     """Hashable, or None where it is unknown. The public `format` takes eight times as long."""
-    if LEGACY_ENGINE_IS_DEFAULT:
+    if _jax.LEGACY_ENGINE_IS_DEFAULT:
         return None
     try:
         return array._pjrt_layout if SHARD_ACCESS.on else array.format.layout

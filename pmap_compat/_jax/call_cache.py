@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from pmap_compat._errors import invalid_value_error
-from pmap_compat._jax import VERSION, buffers, launching, pacing
+from pmap_compat._jax import CRASHES_ON_MISUSED_DONATION, buffers, launching, pacing  # noqa: F401
 from pmap_compat._jax.private_names import CALL_CACHE
 from pmap_compat._jax.types import PyTree, PyTreeDef, Sharding, Value
 
@@ -22,9 +22,6 @@ _FIELDS = (
     *("xla_executable", "out_pytree_def", "in_shardings", "out_shardings", "out_avals"),
     *("out_committed", "kept_var_bitvec", "in_device_local_layouts", "const_args"),
 )
-# A cached launch on several devices then crashes or hangs if it is given a donated buffer, or
-# would donate one of its other arguments.
-CRASHES_ON_MISUSED_DONATION = VERSION < (0, 11, 2)
 
 
 def cached(
@@ -145,11 +142,12 @@ def _repeats_a_call() -> bool:
     sharding = jax.NamedSharding(jax.sharding.Mesh(devices, ("x",)), jax.P("x"))
     x, misses = np.arange(2, dtype=np.int32), []
     double = jax.jit(lambda x: [2 * x], in_shardings=sharding, out_shardings=sharding)
-    compiled, structure = double.lower(x).compile(), jax.tree.structure({"y": 0})
+    compiled = double.lower(jax.ShapeDtypeStruct(x.shape, x.dtype)).compile()
+    structure = jax.tree.structure({"y": 0})
 
     def miss(x: np.ndarray, waits: bool) -> tuple[PyTree, Shortcut]:
         misses.append(waits)
-        results = compiled(x)
+        results = compiled(jax.device_put(x, sharding))
         repeat = shortcut(compiled, [sharding], results, structure, waits)
         return structure.unflatten(results), repeat
 

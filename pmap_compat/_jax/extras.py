@@ -28,14 +28,17 @@ def is_plain() -> bool:
     return os.environ.get("PMAP_COMPAT_PLAIN", "").lower() not in ("", "0", "false", "no")
 
 
-class Need:
+class PrivateNames:
     """Some private names, who needs them, and what happens without them.
 
-    A name's path is as `_jax.find` takes it, with `|` between the homes that it has had.
+    Each keyword becomes an attribute of `private`. Its value is a path as `_jax.find` takes it,
+    with `|` between the homes that the name has had. `attributes` has the paths of what the code
+    reads from JAX's objects, and not through `private`.
     """
 
-    def __init__(self, name: str, *, without: str, **paths: str) -> None:
-        self.name, self.without, self.paths = name, without, paths
+    def __init__(self, name: str, *, without: str, attributes: str = "", **paths: str) -> None:
+        self.name, self.without = name, without
+        self.paths = paths | {path: path for path in attributes.split()}
 
     @functools.cached_property
     def private(self) -> SimpleNamespace:
@@ -51,7 +54,9 @@ class Need:
         return names and f"JAX {jax.__version__} has no {names}"
 
 
-class Extra(Need):
+class Extra(PrivateNames):
+    """A speed-up or a workaround that the plain path can do without."""
+
     on: bool  # decided when it is first read
 
     def __init__(

@@ -16,7 +16,7 @@ import numpy as np
 
 from pmap_compat._errors import UnsupportedJaxError
 from pmap_compat._jax import find
-from pmap_compat._jax.extras import Need
+from pmap_compat._jax.extras import PrivateNames
 from pmap_compat._jax.private_names import HOST_GATHER, INDEXING, JIT_DEVICES, MIXING
 
 
@@ -40,15 +40,15 @@ def _expect(condition: Any, what: str) -> None:
         raise UnsupportedJaxError(f"{what} is not as expected in JAX {jax.__version__}")
 
 
-def _private(need: Need) -> SimpleNamespace:
-    if missing := need.missing():
+def _private(names: PrivateNames) -> SimpleNamespace:
+    if missing := names.missing():
         raise UnsupportedJaxError(missing)
-    return need.private
+    return names.private
 
 
-def _function(need: Need, alias: str, *parameters: str, used_by: Any = None) -> Hook:
+def _function(names: PrivateNames, alias: str, *parameters: str, used_by: Any = None) -> Hook:
     """A module's function with these leading parameters, which `used_by` looks up by name."""
-    function, path = getattr(_private(need), alias), need.paths[alias]
+    function, path = getattr(_private(names), alias), names.paths[alias]
     module, name = path.split(":")
     actual = list(inspect.signature(function).parameters) if parameters else []
     _expect(actual[: len(parameters)] == list(parameters), f"the signature of {path}")
@@ -98,8 +98,8 @@ def shortcut_builder() -> Hook:
 def uncached_call() -> Hook:
     """The function that runs a jit call in Python; it returns the results and the executable."""
     hook = _function(MIXING, "call", "args")
-    names = inspect.signature(hook.value).parameters
-    _expect({"in_shardings", "donated_invars"} <= set(names), "the signature of jit's call")
+    parameters = inspect.signature(hook.value).parameters
+    _expect({"in_shardings", "donated_invars"} <= set(parameters), "the signature of jit's call")
     return hook
 
 

@@ -10,17 +10,17 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 
-from pmap_compat._jax import VERSION, buffers, pairing
+from pmap_compat._jax import CAN_PLACE_CONSTANTS, COMPILED_REFUSES_SUB_BYTE_TYPES, buffers, pairing
 from pmap_compat._jax.private_names import DIRECT_LAUNCH
 from pmap_compat._jax.types import Aval, Device, Value
 
 
 def is_refused_when_compiled(aval: Aval) -> bool:
     """A compiled function finds fault with the layout of any int4 array, though jit takes it."""
-    return (
-        VERSION < (0, 11) and re.fullmatch(r"u?int[24]|float[46]_.*", str(aval.dtype)) is not None
-    )
+    is_sub_byte = re.fullmatch(r"u?int[24]|float[46]_.*", str(aval.dtype)) is not None
+    return is_sub_byte and COMPILED_REFUSES_SUB_BYTE_TYPES
 
 
 def placed_constants(compiled: Any) -> list[jax.Array]:
@@ -28,7 +28,7 @@ def placed_constants(compiled: Any) -> list[jax.Array]:
 
     `compiled` gets them too, if it has not run yet, so that each device holds them once.
     """
-    if values := compiled._params.const_args:
+    if (values := compiled._params.const_args) and CAN_PLACE_CONSTANTS:
         values = compiled._executable.shard_const_args(values)
         compiled._params = compiled._params._replace(const_args=values)
     return list(values)
@@ -43,7 +43,7 @@ def direct_launcher(compiled: Any, devices: Sequence[Device]) -> Callable[..., l
     call.in_handler = functools.partial(_buffers_of, call.in_handler)
     # A launch that meets nobody must not be counted, since the other processes may not make it.
     if pairing.is_by_text(devices[0].platform) and (numbers := pairing.collectives_in(compiled)):
-        executable = pairing.renumbered(compiled, numbers) or call.xla_executable
+        executable = pairing.renumbered(compiled, numbers)
         call.xla_executable = pairing.NumberedLaunches(executable, devices)
     return functools.partial(call, *placed_constants(compiled))
 
@@ -53,14 +53,24 @@ def _buffers_of(general: Callable[[list[Value]], Any], arguments: list[Value]) -
 
 
 @DIRECT_LAUNCH.self_test
-def _launches() -> bool:
+def _launches_with_our_numbers() -> bool:
     devices = jax.local_devices()[:2]
     mesh = jax.sharding.Mesh(devices, ("x",))
     x = jax.device_put(np.arange(1, 3, dtype=np.int32), jax.NamedSharding(mesh, jax.P("x")))
-    compiled: Any = jax.jit(lambda x: [x.sum()]).lower(x).compile()
-    is_known = isinstance(compiled._executable.unsafe_call, DIRECT_LAUNCH.private.Launcher)
+    total = jax.shard_map(
+        lambda x: [lax.psum(x.sum(), "x")], mesh=mesh, out_specs=jax.P(), in_specs=jax.P("x")
+    )
+    with pairing.not_stored():
+        compiled: Any = jax.jit(total).lower(x).compile()
+    launch: Any = direct_launcher(compiled, devices)
+    if not isinstance(launch.func, DIRECT_LAUNCH.private.Launcher):
+        return False
     if pairing.is_by_text(devices[0].platform):
-        is_known &= pairing.renumbered(compiled, pairing.collectives_in(compiled)) is not None
+        ((name, number),) = pairing.collectives_in(compiled).items()
+        executable = launch.func.xla_executable
+        is_counted = isinstance(executable, pairing.NumberedLaunches)
+        if not is_counted or pairing.number_in(executable, name) != number:
+            return False
     shards, whole = [shard.data for shard in x.addressable_shards], jax.NamedSharding(mesh, jax.P())
     mislabelled = jax.make_array_from_single_device_arrays(shards[0].shape, whole, shards)
-    return is_known and int(direct_launcher(compiled, devices)(mislabelled)[0]) == 3
+    return int(launch(mislabelled)[0]) == 3

@@ -7,12 +7,12 @@ import numpy as np
 from jax import lax
 from jax.extend.core.primitives import cond_p
 
-from pmap_compat._jax import VERSION
+from pmap_compat._jax import BARRIER_PREVENTS_FUSION
 from pmap_compat._jax.types import Value
 
 
 def scalars(numbers: np.ndarray) -> list[Value]:
-    if VERSION >= (0, 11, 2):
+    if BARRIER_PREVENTS_FUSION:
         return lax.optimization_barrier(list(numbers))
     # Earlier compilers drop a barrier before they fuse, but after they simplify branches.
     # `lax.cond` and `lax.switch` would convert the index, in a kernel that has to be compiled.

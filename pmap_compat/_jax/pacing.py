@@ -12,12 +12,12 @@ from collections.abc import Sequence
 
 import jax
 
-from pmap_compat._jax import VERSION
+from pmap_compat._jax import CPU_QUEUE_CAN_DEADLOCK
 from pmap_compat._jax.types import Device, Value
 
 
 def pending_collectives_can_deadlock(local_devices: Sequence[Device]) -> bool:
-    if VERSION >= (0, 12) or local_devices[0].platform != "cpu" or len(local_devices) == 1:
+    if not CPU_QUEUE_CAN_DEADLOCK or local_devices[0].platform != "cpu" or len(local_devices) == 1:
         return False
     threads = max(_cores(), local_devices[0].client.local_device_count())
     return threads < 2 * len(local_devices)  # Each device may have one running and one waiting.

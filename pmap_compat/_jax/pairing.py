@@ -4,12 +4,16 @@ From JAX 0.12, a collective meets those with the same two numbers: one for the l
 the program's text, and its own, from its place among all the instructions. A constant, a line
 number or a callback that only one process has then hangs the job. We replace both by numbers that
 depend on the collectives alone. If ours disagree too, the job hangs as it would have anyway.
+
+No compiler option or channel id sets a collective's own number, so we edit the stored executable.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
+import math
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -17,7 +21,9 @@ from typing import Any, ClassVar
 
 import jax
 
-from pmap_compat._jax import VERSION
+from pmap_compat._errors import UnsupportedJaxError
+from pmap_compat._jax import CPU_COLLECTIVES_PAIR_BY_TEXT
+from pmap_compat._jax.private_names import DIRECT_LAUNCH
 from pmap_compat._jax.types import Device
 
 LABEL = "pmap_collective_"  # a name scope, followed by the collective's place in the body
@@ -29,7 +35,19 @@ _VARINT = rb"[\x80-\xff]*[\x00-\x7f]"
 
 
 def is_by_text(platform: str) -> bool:
-    return platform == "cpu" and VERSION >= (0, 12)
+    return platform == "cpu" and CPU_COLLECTIVES_PAIR_BY_TEXT
+
+
+def is_on(platform: str) -> bool:
+    return is_by_text(platform) and DIRECT_LAUNCH.on
+
+
+def not_stored() -> contextlib.AbstractContextManager[None]:
+    """Keep what is compiled out of JAX's persistent cache, so that it is never loaded from there.
+
+    A loaded executable leaves out its machine code when it is stored again, for `renumbered`.
+    """
+    return DIRECT_LAUNCH.private.least_time_to_store(math.inf)
 
 
 def collectives_in(compiled: jax.stages.Compiled) -> dict[str, int]:
@@ -43,26 +61,49 @@ def collectives_in(compiled: jax.stages.Compiled) -> dict[str, int]:
 
 
 def renumbered(compiled: Any, numbers: dict[str, int]) -> Any:
-    """The runtime's executable with these numbers; None if its stored form is not as we know it."""
+    """The runtime's executable, with these numbers."""
     executable = compiled.runtime_executable()
     stored = bytearray(executable.serialize())
     for name, number in numbers.items():
-        # An instruction's name, its module's name and id, then a collective's first parameter.
-        pattern = rb"\n%s%s\x12%sjit_[\w.-]*(?:\x18%s)?\x92\x01%s\n%s\x08(%s)" % (
-            re.escape(bytes([len(name)])),
-            re.escape(name.encode()),
-            *[_VARINT] * 5,
-        )
-        places = [found.span(1) for found in re.finditer(pattern, stored)]
-        if len(places) != 1 or places[0][1] - places[0][0] < 4:
-            return None
-        start, end = places[0]
+        start, end = _place_of_number(stored, name)
         # As long as the old number, so that no enclosing length changes.
         digits = [number >> 7 * i & 0x7F for i in range(end - start)]
         stored[start:end] = [*(digit | 0x80 for digit in digits[:-1]), digits[-1]]
     unloaded = compiled._executable._unloaded_executable
-    return executable.client.deserialize_executable(
-        bytes(stored), unloaded.device_list, None, list(unloaded.host_callbacks)
+    try:
+        return executable.client.deserialize_executable(
+            bytes(stored), unloaded.device_list, None, list(unloaded.host_callbacks)
+        )
+    except jax.errors.JaxRuntimeError as error:  # as with `jax_share_binary_between_hosts`
+        raise _cannot_pair("it does not load an executable that was compiled elsewhere") from error
+
+
+def number_in(executable: Any, name: str) -> int:
+    """The number by which the runtime pairs the collective instruction `name`."""
+    stored = executable.serialize()
+    start, end = _place_of_number(stored, name)
+    return sum((byte & 0x7F) << 7 * i for i, byte in enumerate(stored[start:end]))
+
+
+def _place_of_number(stored: bytes | bytearray, name: str) -> tuple[int, int]:
+    # An instruction's name, its module's name and id, then a collective's first parameter.
+    pattern = rb"\n%s%s\x12%sjit_[\w.-]*(?:\x18%s)?\x92\x01%s\n%s\x08(%s)" % (
+        re.escape(bytes([len(name)])),
+        re.escape(name.encode()),
+        *[_VARINT] * 5,
+    )
+    places = [found.span(1) for found in re.finditer(pattern, stored)]
+    if len(places) != 1 or places[0][1] - places[0][0] < 4:
+        raise _cannot_pair(f"it stores {name} in a form that pmap_compat does not know")
+    return places[0]
+
+
+def _cannot_pair(reason: str) -> UnsupportedJaxError:
+    """This process cannot just launch without our numbers: the others may be using them."""
+    return UnsupportedJaxError(
+        f"pmap: cannot pair this program's collectives with those of the other processes on JAX "
+        f"{jax.__version__}, because {reason}. Set PMAP_COMPAT_PLAIN=1 for all the processes; they "
+        "must then compile the same program."
     )
 
 

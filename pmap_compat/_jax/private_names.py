@@ -1,12 +1,20 @@
-"""Every private JAX name that this package uses: who needs it, and what happens without it.
+"""Every private JAX name that pmap and `install()` use: who needs it, and what happens without it.
 
 An extra's self-test stands beside its code, under `@EXTRA.self_test`. The hooks of `install()` are
-tested by the function of `hooks` that hands them out. An extra changes no answer.
+tested by the function of `hooks` that hands them out. What `written_for` needs is in `older`.
 """
 
 from __future__ import annotations
 
-from pmap_compat._jax.extras import Extra, Need
+from pmap_compat._jax import CAN_PLACE_CONSTANTS
+from pmap_compat._jax.extras import Extra, PrivateNames
+
+# What two extras need to launch an executable themselves.
+_LAUNCH = f"""
+    stages:Compiled._executable stages:Compiled._params stages:CompiledCallParams.const_args
+    interpreters.pxla:MeshExecutable.unsafe_call
+    {"interpreters.pxla:MeshExecutable.shard_const_args" if CAN_PLACE_CONSTANTS else ""}
+"""
 
 CALL_CACHE = Extra(
     "call-cache",
@@ -17,6 +25,15 @@ CALL_CACHE = Extra(
     Shortcut="interpreters.pxla:MeshExecutableFastpathData",
     registry="tree_util:dispatch_registry",
     clear_all="lib:_jax.PjitFunctionCache.clear_all",
+    attributes=f"""{_LAUNCH}
+        lib:_jax.PjitFunction._clear_cache
+        interpreters.pxla:MeshExecutable.xla_executable
+        interpreters.pxla:MeshExecutable._in_shardings
+        interpreters.pxla:MeshExecutable._dispatch_in_layouts
+        interpreters.pxla:ExecuteReplicated.has_unordered_effects
+        interpreters.pxla:ExecuteReplicated.has_host_callbacks
+        interpreters.pxla:ExecuteReplicated.mut
+    """,
 )
 SHARD_ACCESS = Extra(
     "shard-access",
@@ -24,10 +41,9 @@ SHARD_ACCESS = Extra(
     without="`addressable_shards` is used, and a row is read through the host",
     since=(0, 7),
     Array="array:ArrayImpl",
-    shards="array:ArrayImpl._arrays",
     any_shard="array:ArrayImpl._fully_replicated_shard",
     relabel="array:ArrayImpl._rewrap_with_aval_and_sharding",
-    layout="array:ArrayImpl._pjrt_layout",
+    attributes="array:ArrayImpl._arrays array:ArrayImpl._pjrt_layout",
 )
 BATCHED_TRANSFERS = Extra(
     "batched-transfers",
@@ -37,6 +53,7 @@ BATCHED_TRANSFERS = Extra(
     copy_all="lib:xla_client.batched_copy_array_to_devices_with_sharding",
     shard_args="interpreters.pxla:shard_args",
     reuse_input="lib:xla_client.ArrayCopySemantics.REUSE_INPUT",
+    attributes="named_sharding:NamedSharding._internal_device_list",
 )
 COMBINED_REDUCTIONS = Extra(
     "combined-reductions",
@@ -48,7 +65,16 @@ DIRECT_LAUNCH = Extra(
     "launches across processes with no second look at the arguments, and pairs their collectives",
     without="on CPUs from JAX 0.12, processes whose programs differ get an error",
     Launcher="interpreters.pxla:ExecuteReplicated",
-    execute="lib:_jax.LoadedExecutable.execute_sharded",
+    least_time_to_store="config:persistent_cache_min_compile_time_secs",
+    attributes=f"""{_LAUNCH}
+        lib:_jax.LoadedExecutable.execute_sharded
+        lib:_jax.Client.deserialize_executable
+        interpreters.pxla:ExecuteReplicated.in_handler
+        interpreters.pxla:ExecuteReplicated.xla_executable
+        interpreters.pxla:MeshExecutable._unloaded_executable
+        interpreters.pxla:UnloadedMeshExecutable.device_list
+        interpreters.pxla:UnloadedMeshExecutable.host_callbacks
+    """,
 )
 CHECKIFY = Extra(
     "checkify",
@@ -80,13 +106,13 @@ HOST_GATHER = Extra(
 )
 
 # Without one of these, install() warns and restores the rest.
-INDEXING = Need(
+INDEXING = PrivateNames(
     "install: x[i]",
     without="`x[i]` on an output involves every device",
     Array="array:ArrayImpl",
     Keys="random.prng:PRNGKeyArray|prng:PRNGKeyArray",
 )
-MIXING = Need(
+MIXING = PrivateNames(
     "install: mixing",
     without="outputs are committed to their devices",
     Array="array:ArrayImpl",
@@ -103,13 +129,33 @@ MIXING = Need(
     # These keep the entries of jitted functions that are gone, for when they are built again.
     clear_plain="pjit:_cpp_pjit_cache_fun_only.clear",
     clear_explicit="pjit:_cpp_pjit_cache_explicit_attributes.clear",
+    attributes="""
+        named_sharding:NamedSharding._device_assignment
+        interpreters.pxla:MeshExecutable.xla_executable
+        interpreters.pxla:MeshExecutableFastpathData.const_args
+        interpreters.pxla:MeshExecutableFastpathData.in_shardings
+        interpreters.pxla:MeshExecutableFastpathData.kept_var_bitvec
+    """,
 )
-JIT_DEVICES = Need(
+JIT_DEVICES = PrivateNames(
     "install: pmap under jit",
     without="a pmap inside a `jit` that is bound to other devices is an error",
     lower="interpreters.pxla:lower_sharding_computation",
     inner_shardings="dispatch:get_intermediate_shardings",
     agree="interpreters.pxla:_get_and_check_device_assignment",
     argument_kind="stages:MismatchType.ARG_SHARDING",
+    attributes="stages:SourceInfo.eqn_name",
 )
 HOOKS = [INDEXING, MIXING, JIT_DEVICES]
+
+# JAX does not export these classes, so the plain path knows their instances by the class's name.
+# It never looks them up; `doctor` does.
+CLASS_NAMES = PrivateNames(
+    "the classes that pmap knows by name",
+    without="pmap may misjudge a value, an effect or the transformation around it",
+    attributes="""
+        array:ArrayImpl core:NamedAxisEffect core:InternalMutableArrayEffect
+        interpreters.ad:JVPTrace interpreters.ad:LinearizeTrace interpreters.batching:BatchTrace
+        interpreters.partial_eval:DynamicJaxprTrace
+    """,
+)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import warnings
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.extend import source_info_util
 
-from pmap_compat._jax import VERSION
+from pmap_compat._jax import HAS_AXIS_TYPES, SET_MESH_TAKES_NONE
 from pmap_compat._jax.private_names import FREED_EXECUTABLES, MESH_EXIT
 from pmap_compat._jax.types import Aval, AxisName, Equation, Jaxpr, Params, Value
 
@@ -86,7 +88,7 @@ def axis_is_bound(name: AxisName) -> bool:
 
 
 def has_mesh_context() -> bool:
-    return VERSION >= (0, 7) and not jax.sharding.get_abstract_mesh().empty
+    return HAS_AXIS_TYPES and not jax.sharding.get_abstract_mesh().empty
 
 
 @contextlib.contextmanager
@@ -104,7 +106,7 @@ def _unset_concrete_mesh() -> contextlib.AbstractContextManager[None]:
     # Where JAX refuses, the mesh stays, and jit reports it if it clashes with the map's devices.
     with contextlib.suppress(ValueError), take_current_trace():
         return jax.set_mesh(
-            None if VERSION >= (0, 10) else jax.sharding.Mesh(np.empty((), object), ())
+            None if SET_MESH_TAKES_NONE else jax.sharding.Mesh(np.empty((), object), ())
         )
     return contextlib.nullcontext()
 
@@ -194,14 +196,17 @@ def init_tracer(tracer: Any, trace: Any, aval: Aval) -> None:
 def lower(traced: Any, **options: Any) -> jax.stages.Lowered:
     lowered = traced.lower(**options)
     if FREED_EXECUTABLES.on:
+        # With `keep_unused=True`, a cache with weak keys holds its key as its value.
         FREED_EXECUTABLES.private.evict(traced.jaxpr)
     return lowered
 
 
 @FREED_EXECUTABLES.self_test
-def _can_evict() -> bool:
-    """With `keep_unused=True`, a cache with weak keys holds its key as its value."""
+def _frees_the_jaxpr() -> bool:
     traced = jax.jit(lambda x: x + 1, keep_unused=True).trace(1)
-    lowered = traced.lower()
+    lowered, jaxpr = traced.lower(), weakref.ref(traced.jaxpr)
     FREED_EXECUTABLES.private.evict(traced.jaxpr)
-    return int(lowered.compile()(1)) == 2
+    still_runs = int(lowered.compile()(1)) == 2
+    del traced, lowered
+    gc.collect()
+    return still_runs and jaxpr() is None

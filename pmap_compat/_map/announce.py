@@ -20,12 +20,13 @@ from pmap_compat._map.placement import device_choice
 from pmap_compat._map.run.moves import survives_donation
 from pmap_compat._map.trace import contents
 from pmap_compat._map.trace.arguments import Arguments
-from pmap_compat._map.trace.traces import Trace, running_maps
+from pmap_compat._map.trace.body import enclosing_axes
+from pmap_compat._map.trace.traces import Trace
 
 
 def call(options: Options, arguments: Arguments, trace: Trace) -> None:
     body = trace.body
-    if running_maps.get():
+    if enclosing_axes.get():
         return  # The outermost map reports the nest, on every call.
     for reason in _differences(options, arguments, trace):
         emit("legacy-semantics", f"{body.name}: {reason}")

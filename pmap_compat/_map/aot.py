@@ -14,6 +14,7 @@ from pmap_compat._jax import tracing
 from pmap_compat._jax.types import PyTree, PyTreeDef
 from pmap_compat._map.call import Args, Calls, Entry, Kwargs
 from pmap_compat._map.placement import device_choice, spread
+from pmap_compat._map.run import processes
 from pmap_compat._map.run.program import Program, stage, stage_on_devices
 from pmap_compat._map.trace.traces import Row, Trace
 
@@ -160,7 +161,7 @@ class Lowered(_Stage, jax.stages.Lowered):
         body = self._signature.trace.body
         device_choice.of(body)
         _events.emit("legacy-semantics", f"{body.name}: lower().compile()")
-        with tracing.eagerly():
+        with tracing.eagerly(), processes.compiling(body):
             return Compiled(self._wrapped.compile(*args, **options), self._signature)
 
 

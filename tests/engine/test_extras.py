@@ -19,9 +19,9 @@ APPLICABLE = {extra.name: extra for extra in extras.ALL if extra.applies}
 each_extra = pytest.mark.parametrize("extra", APPLICABLE.values(), ids=APPLICABLE)
 
 
-def each_name(needs):
-    cases = [pytest.param(n, alias, id=f"{n.name}-{alias}") for n in needs for alias in n.paths]
-    return pytest.mark.parametrize("need, alias", cases)
+def each_name(groups):
+    cases = [pytest.param(n, alias, id=f"{n.name}-{alias}") for n in groups for alias in n.paths]
+    return pytest.mark.parametrize("names, alias", cases)
 
 
 @pytest.fixture(scope="module")
@@ -29,11 +29,11 @@ def plain():
     return extras_trial.observe([])
 
 
-def remove(need, alias, monkeypatch):
-    if isinstance(need, extras.Extra):
-        assert need.on
-        monkeypatch.delitem(vars(need), "on")
-    monkeypatch.setattr(need.private, alias, None)
+def remove(names, alias, monkeypatch):
+    if isinstance(names, extras.Extra):
+        assert names.on
+        monkeypatch.delitem(vars(names), "on")
+    monkeypatch.setattr(names.private, alias, None)
 
 
 @each_extra
@@ -48,14 +48,14 @@ def test_the_other_extras_work_without_it(extra, plain):
 
 
 @each_name(APPLICABLE.values())
-def test_an_extra_is_off_without_any_of_its_names(need, alias, monkeypatch):
-    remove(need, alias, monkeypatch)
-    assert not need.on and "has no jax._src." in need.problem()
+def test_an_extra_is_off_without_any_of_its_names(names, alias, monkeypatch):
+    remove(names, alias, monkeypatch)
+    assert not names.on and "has no jax._src." in names.problem()
 
 
 @each_name(private_names.HOOKS)
-def test_install_does_the_rest_without_any_of_a_hooks_names(need, alias, monkeypatch):
-    remove(need, alias, monkeypatch)
+def test_install_does_the_rest_without_any_of_a_hooks_names(names, alias, monkeypatch):
+    remove(names, alias, monkeypatch)
     with pytest.warns(UserWarning, match="did not restore .* has no jax._src"):
         installation = pmap_compat.install()
     with installation:

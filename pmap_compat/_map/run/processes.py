@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import zlib
 from collections.abc import Callable, Sequence
@@ -21,6 +22,12 @@ from pmap_compat._map.placement.spread import Spread
 from pmap_compat._map.trace.body import Axes, Body, struct, with_axis
 
 Launch = Callable[..., Sequence[Value]]
+
+
+def compiling(body: Body) -> contextlib.AbstractContextManager[None]:
+    """The context in which to compile `body`, so that `launcher` can take the result."""
+    is_paired = device_choice.of(body).spans_processes and pairing.is_on(body.axis.platform)
+    return pairing.not_stored() if is_paired else contextlib.nullcontext()
 
 
 def launcher(body: Body, compiled: jax.stages.Compiled, launch: Launch) -> Launch:

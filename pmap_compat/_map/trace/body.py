@@ -44,6 +44,8 @@ class Axis(NamedTuple):
         return [*marker, (self.name, self.size)]
 
 
+# Those of the maps that are being traced, outermost first.
+enclosing_axes = ContextVar[tuple[Axis, ...]]("enclosing_axes", default=())
 # While a call lasts, the Python behind each of its bodies; and whether to run that, not the jaxpr.
 _python: ContextVar[dict[Body, RowFunction] | None] = ContextVar("python", default=None)
 _runs_python = ContextVar("runs_python", default=False)
@@ -194,7 +196,8 @@ def row_struct(aval: Aval, axis: int | None) -> Aval:
 
 
 def trace_row(fun: RowFunction, axis: Axis, *args: Any, **kwargs: Any) -> Jaxpr:
-    with tracing.without_mesh(), weak_types.strong_reductions():
+    nest = *enclosing_axes.get(), axis
+    with tracing.without_mesh(), weak_types.strong_reductions(), _set(enclosing_axes, nest):
         return jax.make_jaxpr(fun, axis_env=axis.bindings())(*args, **kwargs)
 
 

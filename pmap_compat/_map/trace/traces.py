@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import dataclasses
 import functools
 import itertools
@@ -18,15 +17,12 @@ from pmap_compat._arrays.layout import clear_with_jax
 from pmap_compat._arrays.leaves import abstractify
 from pmap_compat._errors import describe
 from pmap_compat._jax import tracing
-from pmap_compat._jax.types import Aval, AxisName, PyTree, PyTreeDef, Value
+from pmap_compat._jax.types import Aval, PyTree, PyTreeDef, Value
 from pmap_compat._map.options import Options
 from pmap_compat._map.placement import device_choice, spread
 from pmap_compat._map.trace import operations, prefix
 from pmap_compat._map.trace.arguments import Arguments
 from pmap_compat._map.trace.body import Axes, Axis, Body, row_struct, trace_row
-
-# The axis names of the maps whose Python is running.
-running_maps = contextvars.ContextVar[tuple[AxisName, ...]]("running_maps", default=())
 
 
 class Trace(NamedTuple):
@@ -48,11 +44,7 @@ class Row:
 
     def __call__(self, *leaves: Value) -> list[Value]:
         args, kwargs = self.arguments.rebuilt(leaves)
-        token = running_maps.set((*running_maps.get(), self.options.axis_name))
-        try:
-            result = self.fun(*args, **kwargs)
-        finally:
-            running_maps.reset(token)
+        result = self.fun(*args, **kwargs)
         results, self.out_structure = jax.tree_util.tree_flatten(result)
         given = _out_axes(self.options, result, results)
         self.out_axes = self._from_the_front(given, [abstractify(x).ndim + 1 for x in results])
