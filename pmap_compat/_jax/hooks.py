@@ -7,7 +7,7 @@ has stopped working as we rely on it to.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -17,7 +17,14 @@ import numpy as np
 from pmap_compat._errors import UnsupportedJaxError
 from pmap_compat._jax import find
 from pmap_compat._jax.extras import PrivateNames
-from pmap_compat._jax.private_names import HOST_GATHER, INDEXING, JIT_DEVICES, MIXING
+from pmap_compat._jax.private_names import (
+    HOST_GATHER,
+    INDEXING,
+    JIT_DEVICES,
+    MIXING,
+    VIRTUAL_DEVICES,
+)
+from pmap_compat._jax.types import Jaxpr, Sharding
 
 
 class Hook(NamedTuple):
@@ -157,3 +164,31 @@ def shortcut_eraser() -> Callable[[], None]:
             clear()
 
     return erase
+
+
+def device_sources() -> tuple[Any, type]:
+    """The module and the class that also count devices, which some programs reach for."""
+    private = _private(VIRTUAL_DEVICES)
+    return private.bridge, private.Client
+
+
+def jit_lowering() -> Hook:
+    """The function that lowers a jit, given the shardings of its arguments and results."""
+    return _function(
+        VIRTUAL_DEVICES,
+        "lower",
+        "closed_jaxpr",
+        "api_name",
+        "fun_name",
+        "in_shardings",
+        "out_shardings",
+    )
+
+
+def array_maker() -> Hook:
+    """The function that makes an array from the data of its shards."""
+    return _function(VIRTUAL_DEVICES, "put", "aval", "sharding")
+
+
+def shardings_inside(jaxpr: Jaxpr) -> Iterator[Sharding]:
+    return (sharding for sharding, _ in VIRTUAL_DEVICES.private.inner_shardings(jaxpr))

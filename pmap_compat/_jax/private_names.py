@@ -148,6 +148,16 @@ JIT_DEVICES = PrivateNames(
 )
 HOOKS = [INDEXING, MIXING, JIT_DEVICES]
 
+VIRTUAL_DEVICES = PrivateNames(
+    "install: virtual devices",
+    without="`virtual_devices` is an error",
+    Client="lib:xla_client.Client",
+    bridge="xla_bridge",
+    lower="interpreters.pxla:lower_sharding_computation",
+    put="interpreters.pxla:batched_device_put",
+    inner_shardings="dispatch:get_intermediate_shardings",
+)
+
 # JAX does not export these classes, so the plain path knows their instances by the class's name.
 # It never looks them up; `doctor` does.
 CLASS_NAMES = PrivateNames(

@@ -47,6 +47,11 @@ def for_oversubscribe() -> list[Patch]:
     return [Patch("oversubscription by default", entry_points.oversubscribe_by_default)]
 
 
+def for_rows_at_once(rows: int) -> list[Patch]:
+    limit = functools.partial(entry_points.limit_rows_by_default, rows)
+    return [Patch("the default of rows_at_once", limit)]
+
+
 def for_written_for(version: Version) -> list[Patch]:
     gone = [entry for entry in entries().values() if entry.last < _jax.VERSION]
     if not _jax.LEGACY_ENGINE_IS_DEFAULT:

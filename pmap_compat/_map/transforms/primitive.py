@@ -143,12 +143,12 @@ def _slots_under_jit(body: Body, axis_context: Any) -> spread.Spread:
             "scan or another compiled function, which sees only this process. Move that function "
             "inside the pmap, or use pmap_compat.to_global and jax.shard_map."
         )
-    if available == len(where.devices):
+    if available == where.mesh.size:
         return where.spread
-    if available < len(where.devices):
+    if available < where.mesh.size:
         warnings.warn(
             f"pmap: {body.name} runs on {count(available, 'device')} instead of "
-            f"{len(where.devices)}, because the jit around it is bound to those by a committed "
+            f"{where.mesh.size}, because the jit around it is bound to those by a committed "
             "argument or by another pmap. Call it outside that jit for its full speed.",
             stacklevel=2,
         )

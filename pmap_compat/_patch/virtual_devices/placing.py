@@ -22,7 +22,7 @@ from pmap_compat._arrays.layout import (
     unfolded,
 )
 from pmap_compat._arrays.transfer import extent_of
-from pmap_compat._jax import buffers, hooks, virtual_hooks
+from pmap_compat._jax import buffers, hooks
 from pmap_compat._jax.types import Device, Jaxpr, Sharding, Value
 from pmap_compat._patch.entry_points import replace_everywhere
 from pmap_compat._patch.ledger import Ledger
@@ -60,8 +60,8 @@ def translate(ledger: Ledger) -> None:
     ledger.set(jax.config, "update", _on_homes(jax.config.update))
     ledger.wrap(hooks.Hook(Mesh, "__enter__"), _refuse_as_context)
     ledger.wrap(hooks.Hook(jax.Device, "addressable_memories"), _memories)
-    ledger.wrap(virtual_hooks.array_maker(), _put)
-    ledger.wrap(virtual_hooks.jit_lowering(), _lower)
+    ledger.wrap(hooks.array_maker(), _put)
+    ledger.wrap(hooks.jit_lowering(), _lower)
 
 
 def _translating(stock: Callable[..., Any], *positions: int) -> Callable[..., Any]:
@@ -210,7 +210,7 @@ def _lower(stock: Callable[..., Any], jaxpr: Any, api: str, name: str, ins: Any,
     On a mesh axis of size 1 all shardings are alike, so JAX would pick any. The program might then
     be told that an array is replicated, and take its first shard for the whole.
     """
-    named = [*ins, *outs, *virtual_hooks.shardings_inside(jaxpr.jaxpr)]
+    named = [*ins, *outs, *hooks.shardings_inside(jaxpr.jaxpr)]
     placed = [sharding for sharding in named if _names_devices(sharding)]
     _refuse_untranslated(placed)
     if any(unfolded(sharding) is not None for sharding in placed):

@@ -14,7 +14,7 @@ from pmap_compat._arrays import virtual
 from pmap_compat._arrays.layout import seen_sharding, unfolded
 from pmap_compat._arrays.rows import part_on
 from pmap_compat._arrays.transfer import extent_of
-from pmap_compat._jax import hooks, virtual_hooks
+from pmap_compat._jax import hooks
 from pmap_compat._jax.types import Device, Sharding, Value
 from pmap_compat._patch.entry_points import replace_everywhere
 from pmap_compat._patch.ledger import Ledger
@@ -39,7 +39,7 @@ def _program_asks() -> bool:
 
 
 def show_devices(ledger: Ledger) -> None:
-    bridge, client = virtual_hooks.device_sources()
+    bridge, client = hooks.device_sources()
     replace_everywhere(_listings(bridge), ledger, also_in=bridge)
     for stock, shown in _listings(client).items():
         ledger.set(client, stock.__name__, shown)
