@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from pmap_compat._errors import invalid_value_error
-from pmap_compat._jax import CRASHES_ON_MISUSED_DONATION, buffers, launching, pacing  # noqa: F401
+from pmap_compat._jax import buffers, launching, pacing
 from pmap_compat._jax.private_names import CALL_CACHE
 from pmap_compat._jax.types import PyTree, PyTreeDef, Sharding, Value
 

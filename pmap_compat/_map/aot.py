@@ -12,17 +12,18 @@ from pmap_compat._arrays.leaves import is_traced
 from pmap_compat._errors import DeviceCountError, describe
 from pmap_compat._jax import tracing
 from pmap_compat._jax.types import PyTree, PyTreeDef
-from pmap_compat._map.call import Args, Calls, Entry, Kwargs
+from pmap_compat._map.cache import CachedCalls
+from pmap_compat._map.call import Args, Calls, Kwargs
 from pmap_compat._map.placement import device_choice, spread
 from pmap_compat._map.run import processes
 from pmap_compat._map.run.program import Program, stage, stage_on_devices
-from pmap_compat._map.trace.traces import Row, Trace
+from pmap_compat._map.trace.traces import RowCall, Trace
 
 
 class _Signature:
     """What the stages of one function and one set of argument types share."""
 
-    def __init__(self, map: _observers.Map, row: Row) -> None:
+    def __init__(self, map: _observers.Map, row: RowCall) -> None:
         self.map, self.options, self.statics = map, row.options, row.arguments.statics
         self.trace = row.trace()
         self.structure = self.dynamic_structure(*row.arguments.tree)
@@ -43,7 +44,7 @@ class _CompiledCalls(Calls):
         self._signature, self._program = signature, program
         self.static, self.donated = (), signature.donated
 
-    def row(self, args: Args, kwargs: Kwargs) -> Row:
+    def row(self, args: Args, kwargs: Kwargs) -> RowCall:
         signature, full = self._signature, list(args)
         body = signature.trace.body
         if len(args) != signature.positional + len(signature.statics):
@@ -67,14 +68,14 @@ class _CompiledCalls(Calls):
                 raise self._mismatch(describe(wanted), arguments.described(i))
         return row
 
-    def prepare(self, row: Row) -> tuple[Trace, Program]:
+    def prepare(self, row: RowCall) -> tuple[Trace, Program]:
         return self._signature.trace, self._program
 
     def runs_eagerly(self) -> bool:
         return False
 
-    def can_repeat(self, args: Args) -> bool:
-        return len(args) == self._signature.positional
+    def has_extra_arguments(self, args: Args) -> bool:
+        return len(args) != self._signature.positional
 
     def _mismatch(self, wanted: str, got: str) -> TypeError:
         return TypeError(
@@ -83,8 +84,8 @@ class _CompiledCalls(Calls):
         )
 
 
-class _Stage:
-    """Inherited methods work on the wrapped stage's state, and on our argument and result trees."""
+class _InUsersTerms:
+    """A stage of the flat program, shown with the trees of the user's arguments and results."""
 
     def __init__(self, wrapped: Any, signature: _Signature) -> None:
         self._wrapped, self._signature = wrapped, signature
@@ -120,9 +121,9 @@ class _Stage:
         return self._signature.trace.out_structure
 
 
-class Traced(_Stage, jax.stages.Traced):
+class Traced(_InUsersTerms, jax.stages.Traced):
     @classmethod
-    def of(cls, map: _observers.Map, row: Row) -> Traced:
+    def of(cls, map: _observers.Map, row: RowCall) -> Traced:
         signature = _Signature(map, row)
         body, donated = signature.trace.body, signature.trace.donated
         if body.captured:
@@ -156,7 +157,7 @@ class Traced(_Stage, jax.stages.Traced):
         return None
 
 
-class Lowered(_Stage, jax.stages.Lowered):
+class Lowered(_InUsersTerms, jax.stages.Lowered):
     def compile(self, *args: Any, **options: Any) -> Compiled:
         body = self._signature.trace.body
         device_choice.of(body)
@@ -165,11 +166,11 @@ class Lowered(_Stage, jax.stages.Lowered):
             return Compiled(self._wrapped.compile(*args, **options), self._signature)
 
 
-class Compiled(_Stage, jax.stages.Compiled):
+class Compiled(_InUsersTerms, jax.stages.Compiled):
     def __init__(self, wrapped: jax.stages.Compiled, signature: _Signature) -> None:
         super().__init__(wrapped, signature)
         body, donated = signature.trace.body, signature.trace.donated
-        self._entry = Entry(_CompiledCalls(signature, Program(body, donated, wrapped)))
+        self._cache = CachedCalls(_CompiledCalls(signature, Program(body, donated, wrapped)))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> PyTree:
-        return self._entry.call(*args, **kwargs)
+        return self._cache.call(*args, **kwargs)

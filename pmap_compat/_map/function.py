@@ -13,7 +13,8 @@ from typing_extensions import ParamSpec, Self
 
 from pmap_compat import _observers
 from pmap_compat._map.aot import Lowered, Traced
-from pmap_compat._map.call import Calls, Entry
+from pmap_compat._map.cache import CachedCalls
+from pmap_compat._map.call import Calls
 from pmap_compat._map.options import Options
 
 _Params = ParamSpec("_Params")
@@ -44,7 +45,7 @@ class PmapFunction(Generic[_Params, _Result]):
         self._fun = fun
         self._map = _observers.Map(fun, options.as_keywords(), _observers.caller())
         self._calls = Calls(self._map, options)
-        self._entry = Entry(self._calls)
+        self._call_cache = CachedCalls(self._calls)
 
     if TYPE_CHECKING:
 
@@ -52,7 +53,7 @@ class PmapFunction(Generic[_Params, _Result]):
 
     else:
         # Straight into C++: a method here would add a fifth to the time of a small call.
-        __call__ = property(operator.attrgetter("_entry.call"))
+        __call__ = property(operator.attrgetter("_call_cache.call"))
 
         def __getattr__(self, name: str) -> Any:
             if name != "__signature__":  # which `inspect` cannot get from that `__call__`
@@ -74,7 +75,7 @@ class PmapFunction(Generic[_Params, _Result]):
     def _cache_clear(self) -> None:
         self._calls.traces.clear()
         self._calls.programs.clear()
-        self._entry.clear()
+        self._call_cache.clear()
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...

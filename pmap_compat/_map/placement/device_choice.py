@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,6 +20,8 @@ from pmap_compat._map.placement import spread
 from pmap_compat._map.placement.spread import Spread
 from pmap_compat._map.trace import contents
 from pmap_compat._map.trace.body import UNNAMED, Axis, Body
+
+_CACHE_KEY_HAS_DEVICES = ("tpu",)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +38,15 @@ class Placement:
     @property
     def spans_processes(self) -> bool:
         return len(self.devices) > len(self.local_devices)
+
+    def alone(self) -> Placement:
+        """This process's part, which can run by itself if no data crosses the axis."""
+        if not self.spans_processes:
+            return self
+        slots = self.spread
+        mine = np.array(list(map(is_local, self.devices[:: slots.copies])))
+        own = Spread(slots.size, slots.rows[mine], slots.live[mine], slots.copies)
+        return dataclasses.replace(self, devices=self.local_devices, spread=own)
 
 
 def mapped_axis(options: Options, local_size: int, source: str) -> Axis:
@@ -98,12 +110,24 @@ def _choose(body: Body) -> Placement:
         slots = spread.even(len(devices) // copies, len(devices) // copies, copies)
     else:
         slots = spread.by_process(owners[::copies].tolist(), axis.local_size, copies)
-    local = list(filter(is_local, devices))
-    if axis.name not in contents.of_jaxpr(contents.final_jaxpr(body)).communicates:
-        # No data crosses the axis, so this process needs nothing from the others.
-        mine = np.array(list(map(is_local, devices[::copies])))
-        devices, slots = local, Spread(slots.size, slots.rows[mine], slots.live[mine], copies)
-    return Placement(tuple(devices), tuple(local), slots, local_slots)
+    whole = Placement(tuple(devices), tuple(filter(is_local, devices)), slots, local_slots)
+    return whole if communicates(body) or _shares_its_program(axis) else whole.alone()
+
+
+def communicates(body: Body) -> bool:
+    """Whether data crosses the body's own axis."""
+    return body.axis.name in contents.of_jaxpr(contents.final_jaxpr(body)).communicates
+
+
+def _shares_its_program(axis: Axis) -> bool:
+    """Whether all processes compile one program for all devices, as the legacy engine did.
+
+    Only process 0 writes to JAX's persistent cache. Where the key names the devices, the other
+    processes would never find a program for just their own.
+    """
+    config: Any = jax.config
+    has_cache = config.jax_compilation_cache_dir and config.jax_enable_compilation_cache
+    return bool(has_cache) and axis.platform in _CACHE_KEY_HAS_DEVICES
 
 
 def _fit(body: Body, available: int) -> tuple[int, int]:

@@ -13,9 +13,9 @@ import numpy as np
 from pmap_compat._arrays.layout import rows_on_mesh
 from pmap_compat._arrays.leaves import on_raw_data
 from pmap_compat._errors import invalid_value_error
-from pmap_compat._jax import buffers, call_cache, launching, pacing, tracing
+from pmap_compat._jax import buffers, launching, pacing, tracing
 from pmap_compat._jax.private_names import CALL_CACHE
-from pmap_compat._jax.types import Mesh, PyTreeDef, Value
+from pmap_compat._jax.types import Mesh, Value
 from pmap_compat._map import lowering
 from pmap_compat._map.placement import device_choice
 from pmap_compat._map.placement.spread import Spread
@@ -58,7 +58,7 @@ def stage_on_devices(body: Body, donated: Sequence[bool]) -> jax.stages.Traced:
 
 def compiled_program(body: Body, donated: tuple[bool, ...]) -> Program:
     def build() -> Program:
-        with tracing.eagerly():
+        with tracing.eagerly(), processes.compiling(body):
             return Program(body, donated, tracing.lower(stage_on_devices(body, donated)).compile())
 
     return body.memo(("program", donated), build)
@@ -69,47 +69,35 @@ class Program:
 
     def __init__(self, body: Body, donated: Sequence[bool], compiled: jax.stages.Compiled) -> None:
         where, inside = device_choice.of(body), contents.of_body(body)
-        self._name, self._compiled, self._out_axes = body.name, compiled, body.out_axes
-        self._inputs = moves.Inputs(body, donated)
+        self._name, self._out_axes = body.name, body.out_axes
+        self.compiled, self.where = compiled, where
+        self.inputs = moves.Inputs(body, donated)
         self._launch = _launcher(body, donated, compiled)
         self._empty_results = _empty_results(body)
         is_padded = where.local_slots.is_padded
         has_collectives = bool(inside.communicates or inside.maps or is_padded)
-        self._waits = has_collectives and pacing.pending_collectives_can_deadlock(
+        self.waits = has_collectives and pacing.pending_collectives_can_deadlock(
             where.local_devices
         )
-        self.spans_processes = where.spans_processes
-        self._is_repeatable = not (where.spans_processes or is_padded or self._empty_results)
+        # Whether a call is a launch on this process's arrays, with nothing to do before or after.
+        self.only_launches = not (where.spans_processes or is_padded or self._empty_results)
         self._has_run = False
-        self._shortcut: call_cache.Shortcut = None
-        self.needs_screening = call_cache.CRASHES_ON_MISUSED_DONATION and len(where.devices) > 1
 
     def __call__(self, leaves: Sequence[Value]) -> list[Value]:
         with tracing.eagerly():
             if not self._has_run and CALL_CACHE.on:
-                launching.placed_constants(self._compiled)
+                launching.placed_constants(self.compiled)
             self._has_run = True
-            results = self._paced(self._checked_launch(self._inputs.placed(leaves)))
+            results = self._paced(self._checked_launch(self.inputs.placed(leaves)))
             for i in self._empty_results:
                 results[i] = on_raw_data(moves.remade, results[i])
-            if padding := self._inputs.padding:
+            if padding := self.inputs.padding:
                 for i, axis in enumerate(self._out_axes):
                     (results[i],) = self._paced([padding.remove(results[i], axis)])
             return results
 
-    def shortcut(
-        self, leaves: Sequence[Value], results: list[Value], structure: PyTreeDef
-    ) -> call_cache.Shortcut:
-        """What lets calls like this one skip Python, if they would then do the same."""
-        if not (self._is_repeatable and self._inputs.need_no_care(leaves)):
-            return None
-        if self._shortcut is None:
-            how = self._compiled, self._inputs.shardings, results, structure, self._waits
-            self._shortcut = call_cache.shortcut(*how)
-        return self._shortcut
-
     def _paced(self, results: list[Value]) -> list[Value]:
-        if self._waits:
+        if self.waits:
             pacing.wait_for_launch(results)
         return results
 

@@ -32,7 +32,7 @@ class Trace(NamedTuple):
     has_negative_axes: bool  # as the user gave them; those of the body count from the front
 
 
-class Row:
+class RowCall:
     """The user's function for one call, from the leaves of a row to those of its results."""
 
     out_structure: PyTreeDef  # known once it has run, like `out_axes`
@@ -105,7 +105,7 @@ class Traces:
             cls._all.add(traces)
         return traces
 
-    def get(self, row: Row) -> Trace:
+    def get(self, row: RowCall) -> Trace:
         transformations = tracing.eager_transformations()
         if transformations is None or jax.config.jax_disable_jit:
             return row.trace()

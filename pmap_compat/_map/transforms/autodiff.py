@@ -43,7 +43,7 @@ class _Halves(NamedTuple):
         ]
 
 
-class _Row(NamedTuple):
+class _EarlyWork(NamedTuple):
     """What the early half computes for one row, and how the late half goes on from it."""
 
     results: list[Value]
@@ -104,7 +104,7 @@ def _jvp(body: Body, perturbed: Mask) -> tuple[Body, Mask]:
 
 
 def _linearize(body: Body, perturbed: Mask) -> tuple[_Halves, Mask]:
-    def separate(*row: Value) -> _Row:
+    def separate(*row: Value) -> _EarlyWork:
         has_tangent: list[bool] = []
         function = functools.partial(_differentiable, body, row, perturbed, has_tangent)
         results, push = jax.linearize(function, *select(row, perturbed))
@@ -112,12 +112,12 @@ def _linearize(body: Body, perturbed: Mask) -> tuple[_Halves, Mask]:
         is_early, is_late = (True,) * len(results), tuple(has_tangent)
         if contents.of_body(body).has_refs:
             again = functools.partial(_recomputed, body, perturbed, is_late)
-            return _Row(body(*row), list(row), again, is_early, is_late)
+            return _EarlyWork(body(*row), list(row), again, is_early, is_late)
 
         def resume(residuals: Sequence[Value], tangents: Sequence[Value]) -> list[Value]:
             return select(structure.unflatten(residuals)(*tangents), is_late)
 
-        return _Row(results, residuals, resume, is_early, is_late)
+        return _EarlyWork(results, residuals, resume, is_early, is_late)
 
     halves, has_tangent = _split(body, separate, (True,) * len(perturbed), perturbed)
     return halves._replace(late=dataclasses.replace(halves.late, is_linear=True)), has_tangent
@@ -147,7 +147,7 @@ def partial_eval(trace: Any, *tracers: Any, body: Body, **params: Any) -> list[V
     if all(is_known) or body.is_linear:
         return trace.default_process_primitive(pmap_p, tracers, {**params, "body": body})
 
-    def separate(*known: Value) -> _Row:
+    def separate(*known: Value) -> _EarlyWork:
         avals = body.jaxpr.in_avals
         inputs = _replace(
             map(pe.PartialVal.unknown, avals), is_known, map(pe.PartialVal.known, known)
@@ -161,7 +161,7 @@ def partial_eval(trace: Any, *tracers: Any, body: Body, **params: Any) -> list[V
         def resume(residuals: Sequence[Value], operands: Sequence[Value]) -> list[Value]:
             return jax.core.eval_jaxpr(rest, residuals, *operands)
 
-        return _Row(results, list(residuals), resume, is_early, _negate(is_early))
+        return _EarlyWork(results, list(residuals), resume, is_early, _negate(is_early))
 
     is_unknown = _negate(is_known)
     halves, is_late = body.memo(
@@ -174,7 +174,7 @@ def partial_eval(trace: Any, *tracers: Any, body: Body, **params: Any) -> list[V
 
 
 def _split(
-    body: Body, separate: Callable[..., _Row], early_inputs: Mask, late_inputs: Mask
+    body: Body, separate: Callable[..., _EarlyWork], early_inputs: Mask, late_inputs: Mask
 ) -> tuple[_Halves, Mask]:
     """The two halves, and the results of the body to which the late one contributes."""
     saved: list[Any] = []

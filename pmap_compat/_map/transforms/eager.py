@@ -27,7 +27,7 @@ from pmap_compat._map.trace.body import (
     under_axis,
     without_axis,
 )
-from pmap_compat._map.trace.traces import Row, checked, function_name
+from pmap_compat._map.trace.traces import RowCall, checked, function_name
 from pmap_compat._map.transforms.primitive import bind
 
 
@@ -41,14 +41,14 @@ def applies() -> bool:
     )
 
 
-def run(row: Row) -> PyTree:
+def run(row: RowCall) -> PyTree:
     axis, in_axes = row.axes()
     # An operation outside the inner maps of a nest needs fewer devices than the nest does.
     trace = _RowsTrace(function_name(row.fun), axis._replace(fills_devices=False))
 
     def evaluate() -> list[Value]:
         with tracing.set_current_trace(trace):
-            return row(*map(functools.partial(Rows, trace), row.arguments.leaves, in_axes))
+            return row(*map(functools.partial(RowsTracer, trace), row.arguments.leaves, in_axes))
 
     results = under_axis(axis, evaluate)
     values, axes, structs = trace.unpacked(results)
@@ -58,7 +58,7 @@ def run(row: Row) -> PyTree:
     )
 
 
-class Rows(jax.core.Tracer):
+class RowsTracer(jax.core.Tracer):
     """One row's value, standing for those of all the rows."""
 
     aval: Aval = None
@@ -105,7 +105,7 @@ class _RowsTrace(jax.core.Trace):
             is_per_row = self.axis.name in found.axes or found.maps or body.jaxpr.effects
             if not is_per_row and not any(map(self._owns, operands)):
                 return primitive.bind(*operands, **params)
-            results = [Rows(self, rows, 0) for rows in bind(body, values)]
+            results = [RowsTracer(self, rows, 0) for rows in bind(body, values)]
         return results if primitive.multiple_results else results[0]
 
     # No derivative is taken from outside, so a custom rule is as good as a plain call.
@@ -122,7 +122,7 @@ class _RowsTrace(jax.core.Trace):
         return value if self._owns(value) else self.parent_trace.stage_value(value)
 
     def _owns(self, value: Value) -> bool:
-        return isinstance(value, Rows) and value.owner is self
+        return isinstance(value, RowsTracer) and value.owner is self
 
 
 @functools.lru_cache(maxsize=256)

@@ -102,7 +102,7 @@ def _result_types(*avals: Aval, body: Body, **_: Any) -> tuple[list[Aval], set[A
 
 
 def _lower(context: Any, *operands: Any, body: Body, **_: Any) -> Any:
-    slots = _slots_under_jit(body, context.module_context.axis_context)
+    slots, is_own = _slots_under_jit(body, context.module_context.axis_context)
     mesh = abstract_row_mesh(slots.width, slots.copies)
     # Code after the map may read any device's copy, so out_axes=None really takes row 0 here.
     stacked = tuple(axis or 0 for axis in body.out_axes)
@@ -111,7 +111,7 @@ def _lower(context: Any, *operands: Any, body: Body, **_: Any) -> Any:
     def run(*args: Value) -> list[Value]:
         padded = [lowering.pad(x, axis, slots) for x, axis in zip(args, body.in_axes)]
         results = lowering.sharded(body, mesh, slots, stacked)(*padded)
-        if slots is not device_choice.of(body).spread:
+        if not is_own:
             # The jit could not describe a result that is split over only some of its devices.
             results = lax.with_sharding_constraint(results, NamedSharding(mesh, PartitionSpec()))
         return [
@@ -129,22 +129,23 @@ def _lower(context: Any, *operands: Any, body: Body, **_: Any) -> Any:
     return results
 
 
-def _slots_under_jit(body: Body, axis_context: Any) -> spread.Spread:
+def _slots_under_jit(body: Body, axis_context: Any) -> tuple[spread.Spread, bool]:
+    """The slots on the jit's devices, and whether they are those that the map would choose."""
     available = getattr(axis_context, "num_devices", None)
     if available is None:
         raise NotImplementedError(
             f"pmap: {body.name} is called inside a shard_map, which has already divided the "
             "devices. Give that shard_map's mesh another axis, or use jax.vmap."
         )
-    where = device_choice.of(body)
-    if where.spans_processes:
+    if device_choice.of(body).spans_processes and device_choice.communicates(body):
         raise ValueError(
             f"pmap: {body.name} has collectives across processes, so it cannot run inside jit, "
             "scan or another compiled function, which sees only this process. Move that function "
             "inside the pmap, or use pmap_compat.to_global and jax.shard_map."
         )
+    where = device_choice.of(body).alone()
     if available == where.mesh.size:
-        return where.spread
+        return where.spread, True
     if available < where.mesh.size:
         warnings.warn(
             f"pmap: {body.name} runs on {count(available, 'device')} instead of "
@@ -154,7 +155,7 @@ def _slots_under_jit(body: Body, axis_context: Any) -> spread.Spread:
         )
     slots = spread.within(body.axis.local_size, available)
     global_rows = where.spread.rows[where.spread.live]
-    return spread.Spread(body.axis.size, global_rows[slots.rows], slots.live, slots.copies)
+    return spread.Spread(body.axis.size, global_rows[slots.rows], slots.live, slots.copies), False
 
 
 pmap_p.def_impl(_run)
