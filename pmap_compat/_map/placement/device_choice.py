@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from pmap_compat._arrays.layout import checked_devices, default_devices, is_local, row_mesh
+from pmap_compat._arrays.virtual import has_virtual
 from pmap_compat._errors import DeviceCountError, count
 from pmap_compat._jax import tracing
 from pmap_compat._jax.types import Device, Mesh
@@ -100,6 +101,10 @@ def _choose(body: Body) -> Placement:
         devices = pool  # Processes may then differ in their number of devices.
     else:
         devices = _first_of_each_process(body, pool, width * copies)
+    if has_virtual(devices):  # The real devices share out the rows, and run the inner maps' too.
+        shown = tuple(devices[::copies])
+        slots = spread.even(axis.size, row_mesh(shown).size, 1)
+        return Placement(shown, shown, slots, slots)
     owners = np.array([device.process_index for device in devices])
     if len(devices) % copies or np.ptp(owners.reshape(-1, copies), axis=1).any():
         raise DeviceCountError(

@@ -77,7 +77,7 @@ class Program:
         is_padded = where.local_slots.is_padded
         has_collectives = bool(inside.communicates or inside.maps or is_padded)
         self.waits = has_collectives and pacing.pending_collectives_can_deadlock(
-            where.local_devices
+            where.mesh.local_devices
         )
         # Whether a call is a launch on this process's arrays, with nothing to do before or after.
         self.only_launches = not (where.spans_processes or is_padded or self._empty_results)
