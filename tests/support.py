@@ -13,6 +13,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pmap_compat import UnsupportedJaxError
+from pmap_compat._arrays import virtual
 from pmap_compat._jax import LEGACY_ENGINE_IS_DEFAULT as ON_LEGACY
 from pmap_compat._jax.extras import is_plain
 
@@ -23,6 +24,9 @@ needs_checkify = pytest.mark.xfail(
     reason="public JAX cannot teach checkify a primitive",
     raises=UnsupportedJaxError,
     strict=True,
+)
+needs_real_devices = pytest.mark.skipif(
+    virtual.wanted.count is not None, reason="it asks which device or buffer holds a value"
 )
 
 
@@ -41,6 +45,11 @@ def devices(*ids):
 
 def device_ids(array):
     return [shard.device.id for shard in array.addressable_shards]
+
+
+def is_on(array, ids):
+    """Whether a row that was read from an output lies on these devices, or they are virtual."""
+    return device_ids(array) == ids or virtual.wanted.count is not None
 
 
 def pointers(array):

@@ -9,7 +9,14 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from pmap_compat._arrays.layout import COPIES, ROWS, device_cache, row_sharding
+from pmap_compat._arrays.layout import (
+    COPIES,
+    ROWS,
+    device_cache,
+    real_sharding,
+    row_sharding,
+    seen_sharding,
+)
 from pmap_compat._arrays.leaves import Leaves, is_concrete
 from pmap_compat._arrays.reshaping import Shape, reshape_onto
 from pmap_compat._jax import guards
@@ -139,7 +146,7 @@ def _reshape(leaves: Leaves, shapes: Sequence[Shape], mapped: int) -> PyTree:
 def _devices_in_order(x: Value) -> tuple[Device, ...]:
     if not is_concrete(x):
         return ()
-    indices = x.sharding.devices_indices_map(x.shape)
+    indices = seen_sharding(x.sharding, x.shape).devices_indices_map(x.shape)
     return tuple(sorted(indices, key=lambda d: [getattr(p, "start", p) or 0 for p in indices[d]]))
 
 
@@ -149,4 +156,5 @@ def _grid_sharding(devices: tuple[Device, ...], sizes: Shape) -> NamedSharding:
     if len(sizes) == 1:
         return row_sharding(devices)
     names = (ROWS, COPIES, *(f"{COPIES}_{i}" for i in range(2, len(sizes))))
-    return NamedSharding(Mesh(np.array(devices).reshape(sizes), names), PartitionSpec(*names))
+    mesh = Mesh(np.array(devices).reshape(sizes), names)
+    return real_sharding(NamedSharding(mesh, PartitionSpec(*names)))

@@ -16,6 +16,7 @@ from pmap_compat._arrays.layout import (
     real_sharding,
     row_sharding,
     row_spec,
+    seen_sharding,
     unfolded,
 )
 from pmap_compat._arrays.leaves import Leaves, is_concrete, is_traced
@@ -169,8 +170,10 @@ def _shards(
 def _local(leaves: Leaves, index: int, axis: int | None, mesh: Mesh | None) -> Value:
     x = leaves.data[index]
     along = None if axis is None else leaves.axis(index, axis)
-    if not is_concrete(x) or x.sharding.num_devices == 1 or unfolded(x.sharding) is not None:
+    if not is_concrete(x) or (seen := seen_sharding(x.sharding)).num_devices == 1:
         return x
+    if unfolded(x.sharding) is not None:
+        return _as_rows(x, tuple(seen.mesh.devices.flat), along)
     devices = tuple(x.sharding.addressable_devices_indices_map(x.shape))
     found = blocks(x.sharding, x.shape)
     split = {d for block in found for d, n in enumerate(x.shape) if len(block.extent[d]) < n}
@@ -194,8 +197,12 @@ def _local(leaves: Leaves, index: int, axis: int | None, mesh: Mesh | None) -> V
         part = local_part(leaves, index, along)
     else:
         part = _share_of_replicated(leaves, index, along, mesh or _mesh_of(x))
-    rows = 1 if along is None else part.shape[along]
-    return place(part, row_sharding(devices[: math.gcd(rows, len(devices))], along))
+    return _as_rows(part, devices, along)
+
+
+def _as_rows(x: Value, devices: tuple[Device, ...], axis: int | None) -> jax.Array:
+    rows = len(devices) if axis is None else x.shape[axis]
+    return place(x, row_sharding(devices[: math.gcd(rows, len(devices))], axis))
 
 
 def _relabelled(x: jax.Array, shape: tuple[int, ...], sharding: Sharding) -> jax.Array:

@@ -104,7 +104,7 @@ def folded(mesh: Mesh) -> Mesh:
     """
     if not is_virtual_mesh(mesh):
         return mesh
-    homes = list(dict.fromkeys(map(virtual.home, mesh.devices.flat)))
+    homes = list(dict.fromkeys([*map(virtual.home, mesh.devices.flat), *virtual.real_devices()]))
     sizes, left = [], len(homes)
     for size in mesh.axis_sizes:
         sizes.append(max(part for part in range(1, left + 1) if size % part == 0))
@@ -170,8 +170,8 @@ def real_sharding(sharding: Sharding) -> Sharding:
 
 
 @device_cache
-def seen_sharding(sharding: Sharding, shape: tuple[int, ...]) -> Sharding:
-    """How the program sees an array of this shape that lies under `sharding`."""
+def seen_sharding(sharding: Sharding, shape: tuple[int, ...] | None = None) -> Sharding:
+    """How the program sees an array, perhaps of this shape, that lies under `sharding`."""
     if (mesh := unfolded(sharding)) is None:
         return sharding
     if mesh.axis_names == (_ONE_DEVICE,):
@@ -180,7 +180,8 @@ def seen_sharding(sharding: Sharding, shape: tuple[int, ...]) -> Sharding:
         )
     seen = _on_other_mesh(sharding.spec, sharding.mesh, mesh, sharding.memory_kind)
     try:
-        seen.shard_shape(shape)
+        if shape is not None:
+            seen.shard_shape(shape)
     except ValueError:  # Rows that do not divide among the devices are replicated on real ones too.
         return seen.update(spec=PartitionSpec())
     return seen

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from pmap_compat._arrays.layout import device_cache
+from pmap_compat._arrays.layout import device_cache, is_row_sharding, seen_sharding, unfolded
 from pmap_compat._arrays.leaves import on_raw_data
 from pmap_compat._jax import buffers, guards, tracing
 from pmap_compat._jax.private_names import BATCHED_TRANSFERS
@@ -46,6 +46,8 @@ def blocks(sharding: Sharding, shape: tuple[int, ...]) -> tuple[Block, ...]:
 @device_cache
 def equivalent(source: Sharding, target: Sharding, ndim: int) -> bool:
     """Whether both shardings put the same parts of an array in the same memories."""
+    if unfolded(source) is not None and is_row_sharding(target):  # Virtual devices differ too.
+        source, target = seen_sharding(source), seen_sharding(target)
     if source.memory_kind != target.memory_kind or source.device_set != target.device_set:
         return False
     if source.num_devices == 1:

@@ -4,7 +4,16 @@ import pytest
 from jax import lax
 
 from pmap_compat import pmap
-from tests.support import Counted, assert_close, device_ids, devices, identity, legacy_fails, ramp
+from tests.support import (
+    Counted,
+    assert_close,
+    device_ids,
+    devices,
+    identity,
+    legacy_fails,
+    needs_real_devices,
+    ramp,
+)
 
 X = ramp(2, 4) / 4
 
@@ -71,6 +80,7 @@ def test_a_gather_over_both_axes_follows_the_order_of_the_names():
     assert_close(f(X)[1, 2], X.T.ravel())
 
 
+@needs_real_devices
 def test_each_outer_row_lives_on_a_run_of_devices():
     got = pmap(pmap(identity), devices=devices(7, 6, 5, 4))(ramp(2, 2))
     assert device_ids(got) == [7, 6, 5, 4]

@@ -7,9 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tests.support import assert_close, device_ids, devices, identity, on_mesh, plus_total, ramp
+from tests.support import (
+    assert_close,
+    device_ids,
+    devices,
+    identity,
+    is_on,
+    needs_our_engine,
+    on_mesh,
+    plus_total,
+    ramp,
+)
 
 pytestmark = [
     pytest.mark.usefixtures("installed"),
@@ -28,7 +39,7 @@ def test_a_row_is_an_uncommitted_array_on_its_device(index):
         y = output()
         with jax.transfer_guard("disallow"):
             row = y[index]
-        assert (device_ids(row), row.committed) == ([2], False)
+        assert is_on(row, [2]) and not row.committed
         assert_close(row, X[index])
 
 
@@ -43,7 +54,7 @@ def test_rows_are_read_bit_for_bit():
     x = np.float32([-0.0, np.nan, 1e-40, np.inf])
     y = output(x)
     assert b"".join(np.asarray(row).tobytes() for row in y) == x.tobytes()
-    assert [device_ids(row) for row in y] == [[0], [1], [2], [3]]
+    assert all(is_on(row, [i]) for i, row in enumerate(y))
 
 
 def test_a_row_survives_the_donation_of_its_array():
@@ -52,6 +63,19 @@ def test_a_row_survives_the_donation_of_its_array():
     jax.pmap(jnp.negative, donate_argnums=0)(y)
     assert y.is_deleted()
     assert_close(rows, (X[0], X[1]))
+
+
+@needs_our_engine
+def test_rows_that_share_one_device_are_read_alike():
+    def checked(x):
+        checkify.check(x[0] != 7, "a seven")
+        return x, jax.random.key(x[0].astype(int))
+
+    f = jax.pmap(checkify.checkify(checked), devices=devices(0), oversubscribe=True)
+    error, (y, keys) = f(X)
+    assert_close((y[0], y[-1], y[2:3], list(y)), (X[0], X[-1], X[2:3], list(X)))
+    assert keys[2] == jax.random.key(7)
+    assert "a seven" in error.get()
 
 
 def test_a_key_is_read_like_any_row():

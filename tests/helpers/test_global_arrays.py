@@ -7,7 +7,15 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 from pmap_compat import pmap, sharding, to_global, to_host_local
-from tests.support import assert_close, device_ids, identity, needs_our_engine, pointers, ramp
+from tests.support import (
+    assert_close,
+    device_ids,
+    identity,
+    needs_our_engine,
+    needs_real_devices,
+    pointers,
+    ramp,
+)
 
 X = ramp(8, 2)
 
@@ -37,6 +45,7 @@ def test_device_put_takes_trees_of_values_and_of_shardings():
 
 
 @needs_our_engine
+@needs_real_devices
 def test_conversions_share_buffers():
     rows = pmap(identity)(X)
     whole = to_global(rows)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pmap_compat import device_put_replicated, device_put_sharded, pmap, replicate, unreplicate
-from tests.support import assert_close, device_ids, devices, identity, on_mesh, ramp
+from tests.support import assert_close, device_ids, devices, identity, is_on, on_mesh, ramp
 
 
 def test_replicate_puts_a_copy_of_each_leaf_on_each_device():
@@ -97,7 +97,7 @@ def test_the_row_stays_on_its_device_and_survives_donation():
         pmap(identity, devices=devices(3, 1), donate_argnums=0)(state)
         assert state[0].is_deleted()
         assert_close(rows, [ramp(2)] * 130)
-        assert device_ids(rows[-1]) == [3]
+        assert is_on(rows[-1], [3])
 
 
 def test_float64_on_the_host_keeps_its_bits():

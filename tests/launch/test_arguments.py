@@ -67,6 +67,9 @@ def test_all_calls_can_be_recorded():
         ("run -m absent.part", "no module 'absent.part'"),
         ("run --cpu-devices 0 train.py", "above 0"),
         ("run --cpu-devices 99999 train.py", "limit of 4096"),
+        ("run --virtual-devices 0 train.py", "above 0"),
+        ("run --rows-at-once all train.py", "above 0"),
+        ("compare base --stock --virtual-devices 8 train.py", "--virtual-devices needs the shim"),
         ("run --alias train.py", "unrecognized arguments: --alias"),
         ("run --report out train.py", "write --report=out"),
         ("run --report=train.py train.py", "name of a program"),
@@ -117,8 +120,18 @@ def test_written_for_comes_from_the_option_or_else_the_nearest_settings(tmp_path
     assert parse(compare, "base --stock train.py").written_for is None
 
 
+def test_each_count_comes_from_its_option_or_else_the_settings(tmp_path):
+    pytest.importorskip("tomllib")
+    write(tmp_path / "pyproject.toml", "[tool.pmap-compat]\nvirtual-devices = 8\nrows-at-once = 2")
+    lines = {"": (8, 2), "--virtual-devices 4": (4, 2), "--rows-at-once none": (8, None)}
+    for line, wanted in lines.items():
+        args = parse(run, f"{line} train.py")
+        assert (args.virtual_devices, args.rows_at_once) == wanted
+
+
 @pytest.mark.parametrize(
-    "line", ['written-for = "new"', "written-for = 0.4", 'written_for = "0.5"']
+    "line",
+    ['written-for = "new"', "written-for = 0.4", 'written_for = "0.5"', "virtual-devices = 0"],
 )
 def test_a_faulty_setting_is_refused_with_the_name_of_its_file(line, tmp_path, capsys):
     write(tmp_path / "pyproject.toml", f"[tool.pmap-compat]\n{line}")

@@ -55,6 +55,33 @@ def test_the_shim_is_in_force_before_the_first_conftest(ini, words, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@needs_new_jax
+@pytest.mark.parametrize(
+    "table",
+    [
+        "[tool.pytest.ini_options]\npmap_virtual_devices = 8\npmap_rows_at_once = 2",
+        "[tool.pmap-compat]\nvirtual-devices = 8\nrows-at-once = 2\n"
+        + ("[tool.pytest]" if pytest.version_tuple >= (9,) else "[tool.pytest.ini_options]")
+        + "\npmap_compat = true",
+    ],
+    ids=["pytest", "pmap-compat"],
+)
+def test_counts_are_numbers_in_pyproject_toml(table, tmp_path):
+    write(tmp_path / "pyproject.toml", f"{table}\npmap_cpu_devices = 3")
+    write(
+        tmp_path / "test_counts.py",
+        """
+        import jax
+        from pmap_compat._map.options import defaults
+        def test_counts():
+            assert (jax.device_count(), defaults.rows_at_once) == (8, 2)
+            assert "Virtual" in repr(jax.devices()[3]) and "Virtual" not in repr(jax.devices()[2])
+        """,
+    )
+    result = run_pytest(tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
 def test_the_report_counts_each_event_once_across_xdist_workers(tmp_path):
     write(tmp_path / "test_events.py", EVENTS)
     result = run_pytest(tmp_path, "-n2", "--pmap-report", "found.json")

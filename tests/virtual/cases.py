@@ -5,6 +5,7 @@ import json
 import sys
 
 import jax
+import jax.extend.backend
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -101,6 +102,13 @@ def donated_state():
     step = jax.pmap(plus_total, "i", donate_argnums=0)
     first = jax.device_put_replicated(jnp.ones(2), jax.devices())
     return step(step(step(first))), first.is_deleted()
+
+
+@case
+def donation_spares_what_lies_on_other_devices():
+    step = jax.pmap(plus_total, "i", donate_argnums=0)
+    elsewhere = jax.device_put_replicated(1.0, jax.devices()[4:])
+    return step(elsewhere), elsewhere
 
 
 @case
