@@ -146,7 +146,7 @@ def as_flax_replicates():
     state = jax.device_put(jnp.stack([jnp.arange(3.0)] * 8), sharding)
 
     def unreplicate(x):
-        if isinstance(x.sharding, jax.sharding.SingleDeviceSharding):
+        if type(x.sharding).__name__ == "SingleDeviceSharding":
             return x[0]
         first = x.addressable_shards[0].data
         return first if x.sharding.is_fully_replicated else first.squeeze(0)

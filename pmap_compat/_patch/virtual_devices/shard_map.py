@@ -172,7 +172,7 @@ def _refuse_what_pmap_does_otherwise(jaxpr: Jaxpr, mesh: Mesh, check_vma: bool) 
             if names != sorted(names, key=mesh.axis_names.index):
                 raise _refusal(f"ppermute over {names}", "List the axes in the mesh's order")
     # In a pmap such a sum has 32 bits, and widens whatever it meets.
-    dtypes = {getattr(v.aval, "dtype", None) for e in equations for v in e.outvars}
+    dtypes = {getattr(v.aval, "dtype", None) for e in equations for v in (*e.invars, *e.outvars)}
     is_narrow = any(isinstance(t, np.dtype) and t.kind != "b" and t.itemsize < 4 for t in dtypes)
     if is_narrow and weak_types.has_weak_reduction(jaxpr):
         raise _refusal(
