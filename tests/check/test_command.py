@@ -152,6 +152,13 @@ def test_jax_is_followed_through_the_projects_modules(project, cli, source):
     assert reported(cli, "app/train.py", key="line") == [2] * ("*\njax" in source)
 
 
+def test_modules_that_import_each_other_are_followed_a_short_way(project, cli):
+    for name in "abcd":
+        project(f"app/{name}.py", "import app.a, app.b\nfrom app import *\nx = app.x.y\napp.x.y.z")
+    project("app/__init__.py", "".join(f"from app.{name} import *\n" for name in "abcd"))
+    assert cli("check")[0] == 0
+
+
 @pytest.mark.parametrize("table", ["tool.pmap_compat", "pmap-compat", "tools.Pmap-Compat"])
 def test_a_misspelt_table_is_refused(project, cli, table):
     pytest.importorskip("tomllib")

@@ -1,4 +1,4 @@
-"""A report as text, JSON, GitHub annotations or a diff."""
+"""The result of `check` as text, JSON, GitHub annotations or a diff."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from pathlib import Path
 
 from pmap_compat._errors import count
 from pmap_compat._tools.check.findings import Finding
-from pmap_compat._tools.check.scan import Report
+from pmap_compat._tools.check.scan import CheckResult
 from pmap_compat._tools.check.terminal import write_error, write_line
 from pmap_compat._tools.files import printable
 
 
-def write_text(report: Report) -> None:
+def write_text(report: CheckResult) -> None:
     for path, finding in report.findings:
         line, column, cell = finding.location
         place = f"{path}:cell {cell}" if cell else f"{path}"
@@ -24,7 +24,7 @@ def write_text(report: Report) -> None:
     write_line(_summary(report, "fixed"))
 
 
-def write_json(report: Report) -> None:
+def write_json(report: CheckResult) -> None:
     findings = [
         {
             "file": str(path),
@@ -46,7 +46,7 @@ def write_json(report: Report) -> None:
     _write_problems(report)
 
 
-def write_github(report: Report) -> None:
+def write_github(report: CheckResult) -> None:
     for path, finding in report.findings:
         line, column, cell = finding.location
         title, message = f"{finding.rule.code} {finding.rule.name}", _message(finding)
@@ -61,7 +61,7 @@ def write_github(report: Report) -> None:
     write_line(_summary(report, "fixed"))
 
 
-def write_diff(report: Report) -> None:
+def write_diff(report: CheckResult) -> None:
     if sys.stdout.isatty():
         for line in report.diff:
             write_line(line.decode(errors="replace").rstrip("\r\n").expandtabs())
@@ -72,7 +72,7 @@ def write_diff(report: Report) -> None:
     write_line(_summary(report, "would be fixed"), sys.stderr)
 
 
-def _write_problems(report: Report) -> None:
+def _write_problems(report: CheckResult) -> None:
     write_errors(report.errors)
     for note in report.notes:
         write_line(f"pmap-compat: note: {note}", sys.stderr)
@@ -92,7 +92,7 @@ def _message(finding: Finding) -> str:
     return f"{finding.changed}; {finding.advice}"
 
 
-def _summary(report: Report, fixed: str) -> str:
+def _summary(report: CheckResult, fixed: str) -> str:
     found = count(len(report.findings), "finding")
     parts = [f"{report.fixed:,} {fixed}, {found} left" if report.fixed else found]
     fixes = Counter(finding.fix for _, finding in report.findings)

@@ -13,7 +13,7 @@ from pmap_compat._tools.project import UsageError
 
 
 @dataclass(frozen=True)
-class Settings:
+class RuleChoice:
     root: Path = Path()
     select: frozenset[str] = frozenset(RULES)
     ignore: frozenset[str] = frozenset()
@@ -32,12 +32,12 @@ class Settings:
         return False
 
 
-class SettingsFinder:
+class RuleChoices:
     """Each file takes the settings nearest to it, so the projects of a monorepo keep their own."""
 
     def __init__(self, select: frozenset[str] | None, ignore: frozenset[str]) -> None:
         self._select, self._ignore = select, ignore
-        self._by_folder: dict[Path, Settings] = {}
+        self._by_folder: dict[Path, RuleChoice] = {}
 
     def codes_for(self, path: Path) -> frozenset[str]:
         if self._select is not None:
@@ -49,17 +49,17 @@ class SettingsFinder:
         path = Path(os.path.abspath(path))
         return self._nearest(path.parent).excludes(path)
 
-    def _nearest(self, folder: Path) -> Settings:
+    def _nearest(self, folder: Path) -> RuleChoice:
         if folder not in self._by_folder:
             found = project.nearest(folder)
-            self._by_folder[folder] = _settings(found) if found else Settings()
+            self._by_folder[folder] = _settings(found) if found else RuleChoice()
         return self._by_folder[folder]
 
 
-def _settings(found: project.Project) -> Settings:
+def _settings(found: project.Project) -> RuleChoice:
     file, table = found
     try:
         select, ignore = codes(table.get("select", RULES)), codes(table.get("ignore", ()))
     except UsageError as error:
         raise UsageError(f"{file}: {error}") from None
-    return Settings(file.parent, select, ignore, tuple(table.get("exclude", ())))
+    return RuleChoice(file.parent, select, ignore, tuple(table.get("exclude", ())))

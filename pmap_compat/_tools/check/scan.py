@@ -13,7 +13,7 @@ from pmap_compat._tools.check import checker, observed
 from pmap_compat._tools.check.analysis.context import Context
 from pmap_compat._tools.check.findings import Finding
 from pmap_compat._tools.check.patchers import Patchers
-from pmap_compat._tools.check.rule_choice import SettingsFinder
+from pmap_compat._tools.check.rule_choice import RuleChoices
 from pmap_compat._tools.check.terminal import with_progress
 from pmap_compat._tools.source import diff
 from pmap_compat._tools.source.documents import storage
@@ -26,7 +26,7 @@ Action = Literal["check", "fix", "diff"]
 
 
 @dataclass
-class Report:
+class CheckResult:
     files: int = 0
     fixed: int = 0  # or would be, for a diff
     findings: list[tuple[Path, Finding]] = field(default_factory=list)
@@ -37,12 +37,12 @@ class Report:
 
 def scan(
     roots: Sequence[Path],
-    settings: SettingsFinder,
+    settings: RuleChoices,
     action: Action,
     unsafe: bool,
     run: observed.Observed | None = None,
-) -> Report:
-    report = Report(notes=list(run.notes) if run else [])
+) -> CheckResult:
+    report = CheckResult(notes=list(run.notes) if run else [])
     patchers, reexports = Patchers(), Reexports()
 
     def unreadable(error: OSError) -> None:
@@ -81,7 +81,7 @@ def scan(
 
 
 def _reads(
-    report: Report, path: Path, data: bytes, sightings: list[observed.Sighting]
+    report: CheckResult, path: Path, data: bytes, sightings: list[observed.Sighting]
 ) -> frozenset[int]:
     places = list(observed.locate(checker.analyse(data), sightings))
     report.notes += [f"{path}:{line}: {why}" for line, why in places if isinstance(why, str)]
@@ -89,7 +89,7 @@ def _reads(
 
 
 def _fix(
-    report: Report,
+    report: CheckResult,
     path: Path,
     data: bytes,
     codes: frozenset[str],

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from pmap_compat._tools.check import observed, output
-from pmap_compat._tools.check.rule_choice import SettingsFinder
+from pmap_compat._tools.check.rule_choice import RuleChoices
 from pmap_compat._tools.check.rules import RULES, codes
 from pmap_compat._tools.check.scan import Action, scan
 from pmap_compat._tools.check.terminal import write_error
@@ -64,7 +64,7 @@ def _check_sources(args: argparse.Namespace) -> int:
     if args.diff and args.format != "text":
         raise UsageError(f"--diff prints a patch, so it cannot go with --format {args.format}")
     action: Action = "diff" if args.diff else "fix" if args.fix else "check"
-    settings = SettingsFinder(_codes(args.select), _codes(args.ignore) or frozenset())
+    settings = RuleChoices(_codes(args.select), _codes(args.ignore) or frozenset())
     run = observed.load(args.from_report) if args.from_report else None
     report = scan(args.paths or [Path()], settings, action, args.unsafe_fixes, run)
     (output.write_diff if args.diff else output.WRITERS[args.format])(report)

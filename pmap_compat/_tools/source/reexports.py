@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from pmap_compat._tools.source.documents import storage
@@ -23,7 +22,8 @@ class Reexports:
 
     def __init__(self) -> None:
         self._exports = functools.cache(_exports)
-        self._roots = functools.cache(_roots)
+        self._is_module = functools.cache(_is_module)
+        self._root = functools.cache(self._find_root)
         self._answers: dict[tuple[Path, str], str | None] = {}
 
     def in_jax(self, folder: Path, name: str) -> str | None:
@@ -36,28 +36,32 @@ class Reexports:
             self._answers[folder, name] = next(filter(None, found), None)
         return self._answers[folder, name]
 
-    def _one_step_back(self, folder: Path, name: str) -> Iterator[tuple[Path, str]]:
+    def _one_step_back(self, folder: Path, name: str) -> list[tuple[Path, str]]:
         """Each folder and name under which a module of the project may have imported `name`."""
         level, parts = len(name) - len(name.lstrip(".")), name.lstrip(".").split(".")
-        if len(parts) > _MOST_PARTS:
-            return
-        relative = [folder, *folder.parents][level - 1 : level]
-        for root in relative if level else self._roots(folder, parts[0]):
-            # Not the last part: a function that is passed on is reported where it is imported.
-            for depth in range(0 if level else 1, len(parts) - 1):
-                module, (word, *rest) = root.joinpath(*parts[:depth]), parts[depth:]
-                for file in (module / "__init__.py", Path(f"{module}.py")):
-                    meanings, starred = self._exports(file)
-                    origins = [meanings[word]] if word in meanings else []
-                    for origin in origins or [f"{star}.{word}" for star in starred]:
-                        yield file.parent, ".".join([origin, *rest])
+        # A function that is passed on is reported where it is imported, so a part must follow.
+        if not 1 < len(parts) <= _MOST_PARTS:
+            return []
+        above = [folder, *folder.parents]
+        module = above[min(level, len(above)) - 1] if level else self._root(folder, parts[0])
+        while module and len(parts) > 1 and self._is_module(module / parts[0]):
+            module /= parts.pop(0)
+        if module is None or len(parts) == 1:
+            return []
+        file = module / "__init__.py" if module.is_dir() else module.with_suffix(".py")
+        (meanings, starred), (word, *rest) = self._exports(file), parts
+        origins = [meanings[word]] if word in meanings else [f"{star}.{word}" for star in starred]
+        return [(file.parent, ".".join([origin, *rest])) for origin in origins]
+
+    def _find_root(self, folder: Path, package: str) -> Path | None:
+        """The nearest folder that is likely to be on the import path, and holds `package`."""
+        above = [folder, *folder.parents, Path.cwd()]
+        roots = [*above, *(root / "src" for root in above)]
+        return next((root for root in roots if self._is_module(root / package)), None)
 
 
-def _roots(folder: Path, package: str) -> list[Path]:
-    """The folders that are likely to be on the import path, and hold `package`."""
-    above = [folder, *folder.parents, Path.cwd()]
-    roots = dict.fromkeys([*above, *(root / "src" for root in above)])
-    return [r for r in roots if os.path.isdir(r / package) or os.path.isfile(r / f"{package}.py")]
+def _is_module(path: Path) -> bool:
+    return os.path.isdir(path) or os.path.isfile(f"{path}.py")
 
 
 def _exports(file: Path) -> tuple[dict[str, str], list[str]]:
