@@ -155,7 +155,7 @@ def test_jax_is_followed_through_the_projects_modules(project, cli, source):
 def test_modules_that_import_each_other_are_followed_a_short_way(project, cli):
     for name in "abcd":
         project(f"app/{name}.py", "import app.a, app.b\nfrom app import *\nx = app.x.y\napp.x.y.z")
-    project("app/__init__.py", "".join(f"from app.{name} import *\n" for name in "abcd"))
+    project("app/__init__.py", "".join(f"from app.{name} import *\n" for name in "abcdefghij"))
     assert cli("check")[0] == 0
 
 

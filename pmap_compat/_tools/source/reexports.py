@@ -14,8 +14,6 @@ from pmap_compat._tools.source.scopes import Scopes
 from pmap_compat._tools.source.text import parse
 from pmap_compat._tools.source.tree import Tree
 
-_MOST_PARTS = 12  # A name that grows at each step would be followed for ever.
-
 
 class Reexports:
     """Reads each module once, so make a new one for each run over a project."""
@@ -24,34 +22,32 @@ class Reexports:
         self._exports = functools.cache(_exports)
         self._is_module = functools.cache(_is_module)
         self._root = functools.cache(self._find_root)
-        self._answers: dict[tuple[Path, str], str | None] = {}
 
     def in_jax(self, folder: Path, name: str) -> str | None:
         """For a file in `folder`: "jax.numpy.clip" for "common.jnp.clip", if that is what it is."""
-        if is_jax(name):
-            return name
-        if (folder, name) not in self._answers:
-            self._answers[folder, name] = None  # for modules that import each other
-            found = (self.in_jax(*step) for step in self._one_step_back(folder, name))
-            self._answers[folder, name] = next(filter(None, found), None)
-        return self._answers[folder, name]
+        pending, seen = [(folder, name)], set()
+        for folder, name in pending:
+            if is_jax(name):
+                return name
+            file, (word, *rest) = self._split(folder, name)
+            # A function that is passed on is reported where it is imported, so a part must follow.
+            if file and rest and (file, word) not in seen:  # Modules may import each other.
+                seen.add((file, word))
+                meanings, starred = self._exports(file)
+                origins = [meanings[word]] if word in meanings else [f"{m}.{word}" for m in starred]
+                pending += [(file.parent, ".".join([origin, *rest])) for origin in origins]
+        return None
 
-    def _one_step_back(self, folder: Path, name: str) -> list[tuple[Path, str]]:
-        """Each folder and name under which a module of the project may have imported `name`."""
+    def _split(self, folder: Path, name: str) -> tuple[Path | None, list[str]]:
+        """The file of the last module in a dotted name, and the parts that follow it."""
         level, parts = len(name) - len(name.lstrip(".")), name.lstrip(".").split(".")
-        # A function that is passed on is reported where it is imported, so a part must follow.
-        if not 1 < len(parts) <= _MOST_PARTS:
-            return []
-        above = [folder, *folder.parents]
-        module = above[min(level, len(above)) - 1] if level else self._root(folder, parts[0])
+        module = folder.joinpath(*[".."] * (level - 1)) if level else self._root(folder, parts[0])
         while module and len(parts) > 1 and self._is_module(module / parts[0]):
             module /= parts.pop(0)
         if module is None or len(parts) == 1:
-            return []
-        file = module / "__init__.py" if module.is_dir() else module.with_suffix(".py")
-        (meanings, starred), (word, *rest) = self._exports(file), parts
-        origins = [meanings[word]] if word in meanings else [f"{star}.{word}" for star in starred]
-        return [(file.parent, ".".join([origin, *rest])) for origin in origins]
+            return None, parts
+        file = module / "__init__.py" if module.is_dir() else f"{module}.py"
+        return Path(os.path.normpath(file)), parts
 
     def _find_root(self, folder: Path, package: str) -> Path | None:
         """The nearest folder that is likely to be on the import path, and holds `package`."""
