@@ -13,8 +13,10 @@ from jax.experimental import checkify
 
 import pmap_compat as pc
 from pmap_compat._arrays.leaves import is_key
-from pmap_compat._jax import extras, private_names
+from pmap_compat._jax import extras, pairing, private_names
 from pmap_compat._jax.types import PyTree
+from pmap_compat._map.run import processes
+from pmap_compat._map.run.program import stage_on_devices
 from pmap_compat._patch import entry_points, mixing  # noqa: F401  # With them comes every extra's self-test.
 
 
@@ -34,17 +36,22 @@ def compare(extra: extras.Extra, plain: list[tuple[object, ...]]) -> bool:
         mapped = functools.partial(pc.pmap, devices=jax.local_devices())
         checked = functools.partial(checkify.checkify, errors=checkify.nan_checks)
         return _finds_nans(checked(mapped(jnp.log))) == _finds_nans(mapped(checked(jnp.log)))
+    if extra is private_names.DIRECT_LAUNCH:  # pmap uses it only across processes.
+        return _launches_alike()
     return observe([extra]) == plain
 
 
 def evidence(extra: extras.Extra) -> str:
     """What it shows that the extra passed its self-test and `compare`."""
-    if extra is private_names.DIRECT_LAUNCH:
-        return "self-test only, since it acts across processes"
-    if extra is private_names.COMBINED_REDUCTIONS and (
-        jax.default_backend() != "cpu" or jax.local_device_count() == 1
-    ):
+    is_alone, is_cpu = jax.local_device_count() == 1, jax.default_backend() == "cpu"
+    is_idle = {
+        private_names.COMBINED_REDUCTIONS: is_alone or not is_cpu,
+        private_names.HOST_GATHER: is_alone,
+    }
+    if is_idle.get(extra):
         return "self-test only, since it does not act on these devices"
+    if extra is private_names.DIRECT_LAUNCH:
+        return "same answers as the plain path, within this process"
     return "same answers as the plain path"
 
 
@@ -71,6 +78,17 @@ def train() -> tuple[list[PyTree], PyTree]:
         seen.append(pc.unreplicate(state))
     with jax.set_mesh(jax.sharding.Mesh(devices[:1], ("other",))):
         return seen, mapped(state, data)
+
+
+def _launches_alike() -> bool:
+    """Whether the launcher for several processes gives what the executable itself does."""
+    rows = pc.replicate(np.arange(3, dtype=np.float32))
+    mapped = pc.pmap(lambda x: (x + lax.psum(x, "i"), -x), "i", devices=jax.local_devices())
+    body = mapped._calls.row([rows], {}).trace().body
+    with pairing.not_stored():
+        compiled = stage_on_devices(body, ()).lower().compile()
+    launched = processes.launcher(body, compiled, compiled)(rows)
+    return list(map(_facts, launched)) == list(map(_facts, compiled(rows)))
 
 
 def _finds_nans(checked: Callable[..., PyTree]) -> list[bool]:

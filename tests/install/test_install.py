@@ -11,6 +11,7 @@ import pytest
 
 import pmap_compat
 from pmap_compat._jax import find
+from pmap_compat._tools.install_trial import CHECKS
 from tests.support import (
     ON_LEGACY,
     assert_close,
@@ -216,4 +217,4 @@ def test_it_waits_for_the_programs_own_import_and_touches_no_device():
 def test_doctor_checks_each_behaviour():
     lines = run_python("-m", "pmap_compat", "doctor", "--cpu-devices", 2).stdout.splitlines()
     assert jax.__version__ in lines[0] and lines[1] == "devices: 2 x cpu"
-    assert all(line.startswith("ok") for line in lines[2:12]) and lines[12].startswith("extras")
+    assert sum(line.startswith("ok") for line in lines) == len(CHECKS) + 1

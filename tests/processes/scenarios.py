@@ -23,8 +23,8 @@ from pmap_compat import (
     unreplicate,
     unshard,
 )
-from pmap_compat._jax import pairing
-from pmap_compat._jax.extras import is_plain
+from pmap_compat._jax import extras, pairing
+from pmap_compat._tools import extras_trial  # noqa: F401  # With it comes every self-test.
 from tests.processes import cluster
 from tests.support import Counted, assert_close, identity, plus_total, pointers, ramp
 
@@ -34,7 +34,7 @@ def mine(whole):
 
 
 def programs_differ():
-    if is_plain() and pairing.is_by_text("cpu"):
+    if extras.is_plain() and pairing.is_by_text("cpu"):
         return pytest.raises(pmap_compat.UnsupportedJaxError, match="compiled different programs")
     return contextlib.nullcontext()
 
@@ -212,6 +212,10 @@ def check_an_input_with_its_own_memory_layout():
     in_place = f(mine(x))
     twice = jax.device_get(f(in_place))  # Now it knows a layout that needs no care.
     assert_close(f(jax.device_put(in_place, transposed)), twice)
+
+
+def check_each_extra_passes_its_self_test():
+    assert {extra.problem() for extra in extras.ALL if extra.applies} <= {""}
 
 
 def check_explain_writes_the_conversions():

@@ -25,6 +25,20 @@ def check(names, **size):
         assert status == 0, output
 
 
+def test_a_second_run_with_the_persistent_cache(tmp_path):
+    def run():
+        cache = {
+            "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        workers = cluster.launch("tests.processes.persistent_cache", seconds=90, env=cache)
+        assert [worker.status for worker in workers] == [0, 0], workers
+        return ["found the map" in worker.output for worker in workers]
+
+    assert not run()[0]
+    assert run() == [True, True]
+
+
 @pytest.mark.parametrize("how", ["raises", "killed"])
 def test_when_one_process_fails_the_other_ends_with_an_error(how):
     survivor, failed = cluster.launch("tests.processes.failing", how, seconds=90)

@@ -8,12 +8,16 @@ import functools
 import os
 import platform
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from pmap_compat import __version__, _patch
 from pmap_compat._tools.cli._help import end_with_example
 from pmap_compat._tools.launch import flags
 from pmap_compat._tools.launch.settings import cpu_environment
+
+if TYPE_CHECKING:
+    from pmap_compat._jax.extras import Extra
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +33,6 @@ def execute(args: argparse.Namespace) -> int:
     import jax
 
     from pmap_compat import _jax
-    from pmap_compat._patch.checks import CHECKS
 
     print(f"pmap_compat {__version__}, JAX {jax.__version__}, Python {platform.python_version()}")
     kinds = collections.Counter(device.device_kind for device in jax.local_devices())
@@ -37,40 +40,42 @@ def execute(args: argparse.Namespace) -> int:
     if _jax.LEGACY_ENGINE_IS_DEFAULT:
         print("This JAX still has the legacy engine, so there is nothing to restore.")
         return 0
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The same failures are listed below.
-        extras = list(_extras())
-        with _patch.install():
-            problems = _patch.failures() | {name: _problem(check) for name, check in CHECKS.items()}
-    for name, problem in problems.items():
-        print(f"FAILED  {name}: {problem}" if problem else f"ok      {name}")
-    print("extras, which are optional and change no answer:")
-    for state, description in extras:
-        print(f"{state:7} {description}")
-    return int(any(problems.values()) or any(state == "FAILED" for state, _ in extras))
-
-
-def _extras() -> Iterator[tuple[str, str]]:
     from pmap_compat._jax import extras
+    from pmap_compat._jax.private_names import CLASS_NAMES
     from pmap_compat._tools import extras_trial
+    from pmap_compat._tools.install_trial import CHECKS
 
     plain = functools.cache(lambda: extras_trial.observe([]))
-    for extra in extras.ALL:
-        if not extra.applies:
-            why = "PMAP_COMPAT_PLAIN is set" if extras.is_plain() else "this JAX does not need it"
-            yield "off", f"{extra.name}: {why}"
-        elif not extra.on:
-            yield "off", f"{extra.name}: {extra.problem()}, so {extra.without}"
-        elif problem := extra.problem() or _problem(
-            lambda: extras_trial.compare(extra, plain()),  # noqa: B023
-            "its answers differ from the plain path's",
-        ):
-            yield (
-                "FAILED",
-                f"{extra.name}: {problem}. Set PMAP_COMPAT_PLAIN=1 to do without extras.",
-            )
-        else:
-            yield "on", f"{extra.name}: {extra.does} ({extras_trial.evidence(extra)})"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The same failures are listed below.
+        states = {extra.name: _state(extra, plain) for extra in extras.ALL}
+        with _patch.install():
+            problems = _patch.failures() | {CLASS_NAMES.name: CLASS_NAMES.missing()}
+        problems |= {name: _problem(check.run) for name, check in CHECKS.items()}
+    for name, problem in problems.items():
+        print(f"FAILED  {name}: {problem}" if problem else f"ok      {name}")
+    if jax.local_device_count() == 1:
+        print("One device cannot show a fault in placement. Try --cpu-devices 8 as well.")
+    print("extras, which are optional and change no answer:")
+    for name, (state, why) in states.items():
+        print(f"{state:7} {name}: {why}")
+    return int(any(problems.values()) or any(state == "FAILED" for state, _ in states.values()))
+
+
+def _state(extra: Extra, plain: Callable[[], Any]) -> tuple[str, str]:
+    """Whether the extra is "on", "off" or "FAILED", and why. `plain` observes the plain path."""
+    from pmap_compat._jax.extras import is_plain
+    from pmap_compat._tools import extras_trial
+
+    if not extra.applies:
+        return "off", "PMAP_COMPAT_PLAIN is set" if is_plain() else "this JAX does not need it"
+    if not extra.on:
+        return "off", f"{extra.problem()}, so {extra.without}"
+    if problem := extra.problem() or _problem(
+        lambda: extras_trial.compare(extra, plain()), "its answers differ from the plain path's"
+    ):
+        return "FAILED", f"{problem}. Set PMAP_COMPAT_PLAIN=1 to do without extras."
+    return "on", f"{extra.does} ({extras_trial.evidence(extra)})"
 
 
 def _problem(
