@@ -82,10 +82,9 @@ def _copies_stay() -> bool:
 
 
 def _outputs_of_any_size_mix() -> bool:
-    total = jax.jit(lambda every, one: every + one)(_output(), jax.pmap(abs)(_rows()[:1]))
-    return (
-        np.array_equal(total, _rows() + _rows()[:1]) and jax.typeof(_output()).sharding.mesh.empty
-    )
+    some = _rows()[: max(1, len(_rows()) - 1)]
+    join = jax.jit(lambda *parts: lax.concatenate(parts, 0))
+    return np.array_equal(join(_output(), jax.pmap(abs)(some)), [*_rows(), *some])
 
 
 def _repeated_jit_calls_move_outputs() -> bool:

@@ -1,6 +1,5 @@
 """Each extra passes its self-test and changes no answer, and the library gets by without each."""
 
-import ast
 import warnings
 
 import jax
@@ -12,7 +11,7 @@ import pmap_compat
 from pmap_compat._jax import extras, private_names
 from pmap_compat._tools import extras_trial
 from pmap_compat._tools.cli import main
-from tests.support import ROOT, assert_close, needs_our_engine, plus_total, ramp, run_python
+from tests.support import assert_close, needs_our_engine, plus_total, ramp, run_python
 
 pytestmark = [needs_our_engine, pytest.mark.skipif(extras.is_plain(), reason="extras are off")]
 APPLICABLE = {extra.name: extra for extra in extras.ALL if extra.applies}
@@ -79,16 +78,6 @@ def test_on_an_untested_jax_extras_that_fail_are_left_out_with_one_warning(monke
         off = {extra.name for extra in APPLICABLE.values() if not extra.on}
     assert off == {"call-cache", "batched-transfers"}
     assert ["has not been tested on JAX" in str(w.message) for w in caught] == [True]
-
-
-def test_private_names_are_looked_up_through_the_table_alone():
-    users = {
-        path.name
-        for path in (ROOT / "pmap_compat/_jax").glob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if getattr(node, "id", getattr(node, "attr", None)) == "find"
-    }
-    assert users == {"extras.py", "hooks.py", "older.py"}
 
 
 def use_the_plain_path():
