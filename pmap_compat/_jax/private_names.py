@@ -131,6 +131,7 @@ MIXING = PrivateNames(
     clear_explicit="pjit:_cpp_pjit_cache_explicit_attributes.clear",
     attributes="""
         named_sharding:NamedSharding._device_assignment
+        lib:_jax.LoadedExecutable.local_devices
         interpreters.pxla:MeshExecutable.xla_executable
         interpreters.pxla:MeshExecutableFastpathData.const_args
         interpreters.pxla:MeshExecutableFastpathData.in_shardings
@@ -143,8 +144,7 @@ JIT_DEVICES = PrivateNames(
     lower="interpreters.pxla:lower_sharding_computation",
     inner_shardings="dispatch:get_intermediate_shardings",
     agree="interpreters.pxla:_get_and_check_device_assignment",
-    argument_kind="stages:MismatchType.ARG_SHARDING",
-    attributes="stages:SourceInfo.eqn_name",
+    attributes="stages:MismatchType.ARG_SHARDING stages:SourceInfo.eqn_name",
 )
 HOOKS = [INDEXING, MIXING, JIT_DEVICES]
 

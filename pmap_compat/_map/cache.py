@@ -18,7 +18,8 @@ from pmap_compat._jax.private_names import CALL_CACHE
 from pmap_compat._jax.types import PyTree
 from pmap_compat._map.call import Calls, Launched
 from pmap_compat._map.run.program import Program
-from pmap_compat._map.trace.traces import function_name, keeps_arguments
+from pmap_compat._map.trace.arguments import donation_is_suspended
+from pmap_compat._map.trace.traces import function_name
 
 # Whoever listens has to see every call. Meanwhile, no new shortcuts are made.
 _events.on_listening.append(call_cache.forget)
@@ -100,7 +101,7 @@ def _guarded_call(
     calls: Calls, cached: Callable[..., PyTree], screens: bool, /, *args: Any, **kwargs: Any
 ) -> PyTree:
     """Keep from the cache the calls that it would get wrong."""
-    if (calls.donated and keeps_arguments()) or (
+    if donation_is_suspended(calls.donated) or (
         screens and call_cache.misuses_donation(args, kwargs, calls.donated)
     ):
         return calls.call(*args, **kwargs)

@@ -15,7 +15,7 @@ from pmap_compat._map import announce
 from pmap_compat._map.options import Options
 from pmap_compat._map.run.program import Program, compiled_program
 from pmap_compat._map.trace.arguments import Arguments
-from pmap_compat._map.trace.traces import RowCall, Trace, Traces, keeps_arguments
+from pmap_compat._map.trace.traces import RowCall, Trace, Traces
 from pmap_compat._map.transforms import eager, transformed_calls
 
 Args = Sequence[Any]
@@ -52,8 +52,6 @@ class Calls:
     def prepare(self, row: RowCall) -> tuple[Trace, Program | None]:
         """The trace, and its program unless a transformation takes the call."""
         trace = self.traces.get(row)
-        if keeps_arguments():
-            trace = trace._replace(donated=())
         if trace.body.captured or not tracing.is_top_level():
             return trace, None
         return trace, compiled_program(trace.body, trace.donated)

@@ -81,10 +81,9 @@ def _copies_stay() -> bool:
     return copy.deepcopy(output).sharding == output.sharding
 
 
-def _outputs_of_any_size_mix() -> bool:
-    some = _rows()[: max(1, len(_rows()) - 1)]
-    join = jax.jit(lambda *parts: lax.concatenate(parts, 0))
-    return np.array_equal(join(_output(), jax.pmap(abs)(some)), [*_rows(), *some])
+def _outputs_have_plain_types() -> bool:
+    """Otherwise jit traces again for them. The type of a single row has a mesh on purpose."""
+    return jax.typeof(_output()).sharding.mesh.empty or len(_rows()) == 1
 
 
 def _repeated_jit_calls_move_outputs() -> bool:
@@ -160,7 +159,7 @@ CHECKS = {
     "the jax_pmap_shmap_merge option": Check(_option_reads_false),
     "x[i] reads one device": Check(_rows_are_local),
     "outputs mix with committed arrays": Check(_outputs_mix),
-    "outputs of different sizes mix": Check(_outputs_of_any_size_mix),
+    "outputs have the types of other arrays": Check(_outputs_have_plain_types),
     "jit moves outputs on repeated calls": Check(_repeated_jit_calls_move_outputs),
     "compiled functions take outputs": Check(_compiled_functions_take_outputs),
     "copies keep their placement": Check(_copies_stay),

@@ -112,15 +112,6 @@ def test_a_function_wrapped_again_runs_its_python_under_disable_jit():
     assert body.traces == 3
 
 
-def test_a_function_wrapped_again_reports_nans():
-    body = Counted(jnp.log)
-    pmap(body)(ramp(2))
-    with jax.debug_nans(True):
-        pmap(body)(ramp(2))
-        with pytest.raises(FloatingPointError, match="nan"):
-            pmap(body)(-ramp(2))
-
-
 def test_a_function_wrapped_for_each_call_still_refuses_a_donated_argument():
     body = Counted(jnp.negative)
     state = pmap(identity)(ramp(4))
@@ -202,12 +193,17 @@ def test_the_signature_is_the_functions():
     assert not hasattr(f, "scale")
 
 
-def test_debug_nans_catches_a_call_that_was_cached_before_it():
-    f = pmap(jnp.log, donate_argnums=0)
+@pytest.mark.parametrize("donated", [(), 0])
+def test_debug_nans_catches_cached_calls_and_keeps_their_argument(donated):
+    body = Counted(jnp.log)
+    f, negative = pmap(body, donate_argnums=donated), pmap(identity)(-ramp(2))
     f(pmap(identity)(ramp(2)))
-    negative = pmap(identity)(-ramp(2))
-    with jax.debug_nans(True), pytest.raises(FloatingPointError, match=r"\(nan\).* of log"):
-        f(negative)
+    with jax.debug_nans(True):
+        for call in (f, f, pmap(body, donate_argnums=donated)):
+            call(pmap(identity)(ramp(2)))
+            with pytest.raises(FloatingPointError, match=r"\(nan\).* of Counted"):
+                call(negative)
+    assert not negative.is_deleted()
 
 
 def test_a_function_that_release_0_1_pickled_still_loads():

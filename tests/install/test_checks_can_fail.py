@@ -51,7 +51,7 @@ PATCHES = {
 }
 # The wrappers of which the patch for mixing consists.
 WRAPPERS = {
-    "_type_without_mesh": "outputs of different sizes mix",
+    "_type_without_mesh": "outputs have the types of other arrays",
     "_describe_as_movable": "outputs mix with committed arrays",
     "_checked_shortcut": "jit moves outputs on repeated calls",
     "_accept_outputs": "compiled functions take outputs",

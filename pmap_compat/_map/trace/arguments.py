@@ -28,6 +28,7 @@ class Arguments:
     ) -> None:
         self._fun, self._options = fun, options
         self.statics = self._statics(args)
+        self._donated = () if donation_is_suspended(options.donated) else options.donated
         if self.statics:
             args = [None if i in self.statics else arg for i, arg in enumerate(args)]
         self.tree = tuple(args), kwargs
@@ -46,7 +47,8 @@ class Arguments:
     def signature(self) -> tuple[Any, ...]:
         """What a trace depends on. Where the values live is no part of it."""
         statics = tuple([(type(value), value) for value in self.statics.values()])
-        return self.structure, statics, tuple([(a.shape, a.dtype, a.weak_type) for a in self.avals])
+        types = tuple([(a.shape, a.dtype, a.weak_type) for a in self.avals])
+        return self.structure, statics, types, self._donated
 
     def in_axes(self) -> tuple[int | None, ...]:
         """The mapped axis of each leaf, as the user counts it."""
@@ -88,12 +90,11 @@ class Arguments:
 
     def donated(self) -> tuple[bool, ...]:
         """For each leaf, whether it is donated; empty if none is."""
-        numbers = self._options.donated
-        if not numbers:
+        if not self._donated:
             return ()
         args, kwargs = self.structure.children()
         flags = [
-            i in numbers
+            i in self._donated
             for i, argument in enumerate(args.children())
             for _ in range(argument.num_leaves)
         ]
@@ -194,6 +195,11 @@ class Arguments:
     def _name_of_position(self, position: int) -> str:
         names = positional_names(self._fun)
         return f"argument {names[position] if position < len(names) else f'args[{position}]'}"
+
+
+def donation_is_suspended(donated: tuple[int, ...]) -> bool:
+    """Whoever looks for a NaN wants to look at the arguments afterwards."""
+    return bool(donated) and jax.config.jax_debug_nans
 
 
 def positional_names(fun: Callable[..., Any]) -> list[str]:

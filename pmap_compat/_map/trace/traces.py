@@ -111,9 +111,8 @@ class Traces:
             return row.trace()
         arguments = row.arguments
         traced = transformations and tuple(map(tracing.how_traced, arguments.leaves))
-        donates = bool(row.options.donated) and not keeps_arguments()
         with tracing.without_mesh():
-            key = arguments.signature(), tracing.settings(), transformations, traced, donates
+            key = arguments.signature(), tracing.settings(), transformations, traced
         with self._lock:
             found = self._known.get(key)
             if found is None:
@@ -133,11 +132,6 @@ class Traces:
 
 
 clear_with_jax(Traces)
-
-
-def keeps_arguments() -> bool:
-    """Whether donation is suspended: whoever debugs wants to look at the arguments afterwards."""
-    return jax.config.jax_debug_nans
 
 
 def function_name(fun: Any) -> str:
