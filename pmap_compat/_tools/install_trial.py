@@ -88,9 +88,8 @@ def _outputs_have_plain_types() -> bool:
 
 def _repeated_jit_calls_move_outputs() -> bool:
     backwards = jax.sharding.Mesh(jax.local_devices()[::-1], ("x",))
-    double = jax.jit(lambda x: 2 * x, in_shardings=jax.NamedSharding(backwards, jax.P(None, "x")))
-    rows = _rows(jax.local_device_count())
-    return all(np.array_equal(double(jax.pmap(abs)(rows)), 2 * rows) for _ in range(3))
+    double = jax.jit(lambda x: 2 * x, in_shardings=jax.NamedSharding(backwards, jax.P("x")))
+    return all(np.array_equal(double(_output()), 2 * _rows()) for _ in range(3))
 
 
 def _compiled_functions_take_outputs() -> bool:

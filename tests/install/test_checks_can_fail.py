@@ -8,6 +8,7 @@ import pytest
 
 from pmap_compat import UnsupportedJaxError
 from pmap_compat._jax import (
+    CRASHES_ON_MISUSED_DONATION,
     buffers,
     call_cache,
     checkify,
@@ -89,6 +90,8 @@ def test_without_a_part_of_mixing(left_out, monkeypatch):
             stock(ledger, hook, wrapper)
 
     assert not fails(WRAPPERS[left_out])
+    if left_out == "_checked_shortcut" and CRASHES_ON_MISUSED_DONATION:
+        pytest.skip("this JAX ends the process when a cached launch is given a wrong buffer")
     monkeypatch.setattr(Ledger, "wrap", wrap)
     assert fails(WRAPPERS[left_out])
 
