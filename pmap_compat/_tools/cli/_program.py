@@ -17,7 +17,11 @@ from typing import Any
 from pmap_compat._tools.cli._help import end_with_example
 from pmap_compat._tools.compare.model import BaselineError
 from pmap_compat._tools.launch import flags
-from pmap_compat._tools.launch.process import exit_like, inherited_environment
+from pmap_compat._tools.launch.process import (
+    exit_like,
+    inherited_environment,
+    unwinding_when_stopped,
+)
 from pmap_compat._tools.launch.settings import STARTUP_FOLDER, Settings, cpu_environment
 from pmap_compat._tools.project import UsageError
 from pmap_compat._tools.trace import reliance
@@ -148,12 +152,13 @@ def baseline_command(execute: _Command) -> _Command:
 
     def guarded(args: argparse.Namespace) -> int:
         try:
-            return exit_like(execute(args))
+            with unwinding_when_stopped():
+                return exit_like(execute(args))
         except (BaselineError, OSError) as error:
             say(f"pmap-compat {args.command}: {error}")
             return 2
-        except KeyboardInterrupt:
-            return exit_like(-signal.SIGINT)
+        except KeyboardInterrupt as stop:
+            return exit_like(-(stop.args[0] if stop.args else signal.SIGINT))
 
     return guarded
 

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pmap_compat._tools.launch.signals import witness
@@ -79,6 +79,20 @@ def supervise(program: Sequence[str], variables: Mapping[str, str]) -> Outcome:
         for number in early:
             child.send_signal(number)
         return Outcome(child.wait(), stopped_by)
+
+
+@contextlib.contextmanager
+def unwinding_when_stopped() -> Iterator[None]:
+    """Turn SIGTERM and SIGHUP into `KeyboardInterrupt(number)`, so that temporary files go."""
+
+    def interrupt(number: int, _: object) -> None:
+        raise KeyboardInterrupt(number)
+
+    with contextlib.ExitStack() as undo:
+        for number in filter(None, (signal.SIGTERM, getattr(signal, "SIGHUP", None))):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                undo.callback(signal.signal, number, signal.signal(number, interrupt))
+        yield
 
 
 def exit_like(status: int) -> int:
