@@ -11,20 +11,26 @@ from jax import lax
 
 from pmap_compat._arrays.layout import row_spec
 from pmap_compat._jax.types import Mesh, Value
-from pmap_compat._map.lowering import combining, interpreter, ordering
+from pmap_compat._map.lowering import combining, first_row, interpreter, ordering
 from pmap_compat._map.lowering.scope import Scope
+from pmap_compat._map.placement import memory, spread
 from pmap_compat._map.placement.spread import Spread
-from pmap_compat._map.trace import contents
+from pmap_compat._map.trace import contents, variation
 from pmap_compat._map.trace.body import Axes, Body
 
 
-def sharded(body: Body, mesh: Mesh, slots: Spread, out_axes: Axes) -> Callable[..., Value]:
+def sharded(
+    body: Body, mesh: Mesh, slots: Spread, out_axes: Axes, rows_at_once: int | None = None
+) -> Callable[..., Value]:
     """A function of flat arrays whose mapped axes have one entry per slot, padding included."""
-    jaxpr = contents.final_jaxpr(body)
+    jaxpr, combines = contents.final_jaxpr(body), combining.applies(body.axis)
+    rows_at_once = rows_at_once or memory.rows_at_once(body, slots)
+    unequal = [i for i in shared_in_the_program(body, mesh) if out_axes[i] is None]
 
     def one_row(*row: Value) -> list[Value]:
         chain = ordering.Chain(mesh) if ordering.applies(body.axis) else None
-        scope = Scope(mesh, combining.applies(body.axis), chain, ((body.axis.name, slots),))
+        outside = Scope(mesh, combines, chain, rows_at_once=rows_at_once)
+        scope = outside.extended(body.axis, slots, spread.copies_wanted(body))
         try:
             return interpreter.evaluate(jaxpr, row, scope)
         finally:
@@ -40,14 +46,31 @@ def sharded(body: Body, mesh: Mesh, slots: Spread, out_axes: Axes) -> Callable[.
         results = jax.vmap(one_row, body.in_axes, stacked, slots, slots.depth)(*blocks)
         return tuple(x[0] if axis is None else x for x, axis in zip(results, out_axes))
 
-    per_device = one_slot if slots.depth == 1 else several_slots
+    def per_device(*blocks: Value) -> tuple[Value, ...]:
+        run = one_slot if slots.depth == 1 else several_slots
+        results = list(run(*map(_unread_if_empty, blocks)))
+        if unequal:
+            own = [results[i] for i in unequal]
+            for i, x in zip(unequal, first_row.from_first_device(own, body.axis, mesh, combines)):
+                results[i] = x
+        return tuple(results)
+
     return jax.shard_map(
-        lambda *blocks: per_device(*map(_unread_if_empty, blocks)),
+        per_device,
         mesh=mesh,
         in_specs=tuple(map(row_spec, body.in_axes)),
         out_specs=tuple(map(row_spec, out_axes)),
-        check_vma=False,  # A row's value may differ between devices whatever its out_axes say.
+        check_vma=False,
     )
+
+
+def shared_in_the_program(body: Body, mesh: Mesh) -> list[int]:
+    """The `out_axes=None` results that the first device sends to the others.
+
+    Each process has a first row of its own, so a program of several leaves that to its launch.
+    """
+    is_local = isinstance(mesh, jax.sharding.AbstractMesh) or not mesh.is_multi_process
+    return variation.unequal_results(body) if is_local and mesh.size > 1 else []
 
 
 def _unread_if_empty(block: Value) -> Value:

@@ -31,6 +31,13 @@ def apply(equation: Equation, operands: Sequence[Value], scope: Scope) -> list[V
     return tracing.rebind(primitive, operands, _on_mesh(equation, spreads, scope))
 
 
+def finish(reduction: Equation, scope: Scope, totals: Sequence[Value]) -> list[Value]:
+    """The result of a reduction, from the total of each device's rows."""
+    spreads, aval = scope.lookup(operations.axis_names(reduction)), reduction.outvars[0].aval
+    total = packed.reduce_devices(reduction.primitive.name, totals[0], spreads, scope)
+    return [tracing.with_weak_type(total.astype(aval.dtype), aval.weak_type)]
+
+
 def _on_mesh(equation: Equation, spreads: Sequence[Spread], scope: Scope) -> Params:
     params = dict(equation.params)
     lines = scope.device_groups(spreads)

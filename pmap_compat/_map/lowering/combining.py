@@ -18,7 +18,7 @@ from pmap_compat._jax.private_names import COMBINED_REDUCTIONS
 from pmap_compat._jax.types import Equation, Value
 from pmap_compat._map.lowering import collectives
 from pmap_compat._map.lowering.scope import Scope
-from pmap_compat._map.trace import operations
+from pmap_compat._map.trace import contents, operations
 from pmap_compat._map.trace.body import Axis
 
 _SMALL_BYTES = 32 * 1024
@@ -36,7 +36,7 @@ def runs(equations: Sequence[Equation], scope: Scope) -> Iterator[list[Equation]
     if not scope.combines or scope.packed or scope.mesh.size == 1:
         yield from ([equation] for equation in equations)
         return
-    # A small reduction waits for company, and so does whatever needs its result.
+    # Small reductions are held back while more can join them, as is all that needs their results.
     waiting: dict[Hashable, list[Equation]] = {}
     dependents: list[Equation] = []
     unknown: set[Hashable] = set()
@@ -104,8 +104,7 @@ def _splits_what_it_joined() -> bool:
 
 
 def _nbytes(reduction: Equation) -> int:
-    aval = reduction.invars[0].aval
-    return aval.size * aval.dtype.itemsize
+    return contents.nbytes(reduction.invars[0].aval)
 
 
 def _kind(equation: Equation) -> Hashable:

@@ -32,28 +32,29 @@ def rule_for(equation: Equation) -> Rule | None:
 
 
 def is_call(equation: Equation) -> bool:
-    return equation.primitive.name in operations.CALLS or "call_jaxpr" in equation.params
+    return operations.callee(equation) is not None
 
 
 def _inline(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluate) -> Values:
-    parameter = operations.CALLS.get(equation.primitive.name, "call_jaxpr")
-    return evaluate(equation.params[parameter], operands, scope)
+    return evaluate(operations.callee(equation), operands, scope)
 
 
 def _jit(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluate) -> Values:
     """A function that is used many times is rewritten once, and stays one function."""
     if scope.chain is not None:
         return _inline(equation, operands, scope, evaluate)
-    jaxpr, axes, shared = equation.params["jaxpr"], scope.axes, scope.shared
-    if (jaxpr, axes) not in shared:
-        unmasked = dataclasses.replace(scope, active=None)
+    jaxpr = equation.params["jaxpr"]
+    key = jaxpr, scope.axes, scope.vmapped, scope.rows_at_once
+    if key not in scope.shared:
+        untraced = dataclasses.replace(scope, slot=None, active=None)
 
-        def call(active: Value, *args: Value) -> Values:
-            return evaluate(jaxpr, list(args), dataclasses.replace(unmasked, active=active))
+        def call(slot: Value, active: Value, *args: Value) -> Values:
+            inner = dataclasses.replace(untraced, slot=slot, active=active)
+            return evaluate(jaxpr, list(args), inner)
 
         call.__name__ = equation.params["name"]
-        shared[jaxpr, axes] = jax.jit(call)
-    return shared[jaxpr, axes](scope.active, *operands)
+        scope.shared[key] = jax.jit(call)
+    return scope.shared[key](scope.slot, scope.active, *operands)
 
 
 def _remat(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluate) -> Values:
@@ -99,7 +100,7 @@ def _cond(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluate
     if platforms := equation.params.get("branches_platforms"):
         named = {name: f for names, f in zip(platforms, branches) for name in names or ["default"]}
         return lax.platform_dependent(**named)
-    if not scope.packed:
+    if not scope.vmapped:
         return lax.switch(index, branches)
     results, skip = None, functools.partial(zeros, equation)
     for number, jaxpr in enumerate(jaxprs):
@@ -134,7 +135,7 @@ def _while(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluat
         return _anywhere(scope.restricted(carry[0].any()).active, found, scope)
 
     state, found = list(operands[second:]), contents.of_equation(equation)
-    if not scope.packed and not params["cond_jaxpr"].out_avals[0].shape:
+    if not scope.vmapped and not params["cond_jaxpr"].out_avals[0].shape:
         return lax.while_loop(condition, advance, state)
     return lax.while_loop(goes_on, step, (condition(state), state))[1]
 
@@ -164,12 +165,12 @@ def zeros(equation: Equation) -> list[Value]:
     ]
 
 
-def _anywhere(mask: Value, needs: contents.Survey, scope: Scope) -> Value:
-    """Whether the mask holds of any row on this device, or on one that its collectives reach."""
-    if not scope.packed:
+def _anywhere(mask: Value, needs: contents.Contents, scope: Scope) -> Value:
+    """Whether the mask holds of any real row in flight, here or where its collectives reach."""
+    if not scope.vmapped:
         return mask
     meeting = scope.lookup([name for name, _ in scope.axes if name in needs.communicates])
-    flag = lax.pmax(mask.astype(np.int32), tuple(scope.packed))
+    flag = lax.pmax((mask & scope.is_real()).astype(np.int32), scope.vmapped)
     return packed.reduce_devices("pmax", flag, scope.outermost_first(meeting), scope) > 0
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -16,13 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import sequential_vmap
-from jax.extend.core import ClosedJaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Literal, Var
 from jax.sharding import NamedSharding
 
 from pmap_compat._arrays.leaves import is_key
 from pmap_compat._jax import tracing
-from pmap_compat._jax.types import Aval, Equation, Jaxpr, Params, Value
-from pmap_compat._map.lowering import collectives, combining, control_flow, packed
+from pmap_compat._jax.types import Aval, Equation, Jaxpr, Value
+from pmap_compat._map.lowering import collectives, combining, control_flow, packed, stages, turns
 from pmap_compat._map.lowering.scope import Scope
 from pmap_compat._map.placement import spread
 from pmap_compat._map.trace import contents, operations
@@ -30,30 +30,66 @@ from pmap_compat._map.trace.body import Body, struct, with_axis
 
 
 def evaluate(jaxpr: Jaxpr, args: Sequence[Value], scope: Scope) -> list[Value]:
-    inner: Jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    if scope.takes_turns:
+        return _evaluate_in_turns(stages.Inlined(jaxpr), args, scope)
+    inner = contents.opened(jaxpr)
     consts = [_constant(const, scope) for const in getattr(jaxpr, "consts", ())]
-    values = dict(zip([*inner.constvars, *inner.invars], [*consts, *args], strict=True))
+    values = _Values(zip([*inner.constvars, *inner.invars], [*consts, *args], strict=True))
+    values.compute(inner.eqns, scope)
+    return values.read(inner.outvars)
 
-    def read(atom: Any) -> Value:
-        return atom.val if isinstance(atom, Literal) else values[atom]
 
-    mesh = jax.sharding.get_abstract_mesh()
-    for run in combining.runs(inner.eqns, scope):
-        equation, apply = run[0], _apply_in_order if len(run) == 1 else combining.reduce_together
-        operands = [read(atom) for member in run for atom in member.invars]
-        results = [variable for member in run for variable in member.outvars]
-        # The equation's context has its settings, but also the empty mesh it was traced under.
-        with (
-            tracing.origin_of(equation),
-            equation.ctx.manager,
-            jax.sharding.use_abstract_mesh(mesh),
-        ):
-            values.update(zip(results, apply(equation, operands, scope)))
-    return [read(atom) for atom in inner.outvars]
+class _Values(dict[Var, Value]):
+    """The value of each variable so far."""
+
+    def read(self, atoms: Iterable[Any]) -> list[Value]:
+        return [atom.val if isinstance(atom, Literal) else self[atom] for atom in atoms]
+
+    def compute(self, equations: Sequence[Equation], scope: Scope) -> None:
+        mesh = jax.sharding.get_abstract_mesh()
+        for run in combining.runs(equations, scope):
+            equation = run[0]
+            apply = _apply_in_order if len(run) == 1 else combining.reduce_together
+            operands = self.read(atom for member in run for atom in member.invars)
+            results = [variable for member in run for variable in member.outvars]
+            # The equation's context has its settings, but also the empty mesh it was traced under.
+            with (
+                tracing.origin_of(equation),
+                equation.ctx.manager,
+                jax.sharding.use_abstract_mesh(mesh),
+            ):
+                self.update(zip(results, apply(equation, operands, scope)))
+
+
+def _evaluate_in_turns(jaxpr: stages.Inlined, args: Sequence[Value], scope: Scope) -> list[Value]:
+    values = _Values(zip(jaxpr.invars, args, strict=True))
+    values.update((variable, _constant(x, scope)) for variable, x in jaxpr.constants.items())
+    totals = {}  # this device's part of each accumulated reduction, by its result
+    for stage in stages.cut(jaxpr, scope):
+        values.compute(stage.together, dataclasses.replace(scope, rows_at_once=None))
+        if stage.in_turns:
+            work = functools.partial(_work_of_one_row, stage)
+            kept, parts = turns.take(stage, work, values.read(stage.inputs), scope)
+            values.update(zip(stage.kept, kept))
+            totals.update(zip((meeting.outvars[0] for meeting in stage.accumulated), parts))
+        for meeting in stage.meetings:
+            if meeting.outvars and (result := meeting.outvars[0]) in totals:
+                finish = functools.partial(collectives.finish, meeting, scope)
+                part = [totals.pop(result)]
+                (values[result],) = scope.chain.link(finish, part) if scope.chain else finish(part)
+            else:
+                values.compute([meeting], scope)
+    return values.read(jaxpr.outvars)
+
+
+def _work_of_one_row(stage: stages.Stage, inputs: list[Value], scope: Scope) -> list[Value]:
+    values = _Values(zip(stage.inputs, inputs))
+    values.compute(stage.in_turns, scope)
+    return values.read([*stage.kept, *(meeting.invars[0] for meeting in stage.accumulated)])
 
 
 def _constant(const: Value, scope: Scope) -> Value:
-    """A closed-over array is copied into the program, wherever it is and whatever befalls it."""
+    """A closed-over array is copied into the program, so it may be on any device, or be deleted."""
     if not isinstance(const, (jax.Array, np.ndarray)) and not hasattr(const, "__array__"):
         return const
     if id(const) not in scope.shared:
@@ -83,15 +119,16 @@ def _apply_in_order(equation: Equation, operands: list[Value], scope: Scope) -> 
 def _apply(equation: Equation, operands: list[Value], scope: Scope) -> Sequence[Value]:
     found = contents.of_equation(equation)
     primitive, params, name = equation.primitive, equation.params, equation.primitive.name
-    needs_care = found.resists_vmap and bool(scope.packed)
-    if not (found.needs_rewriting or needs_care):
+    needs_care = found.resists_vmap and bool(scope.vmapped)
+    repeats = scope.full_copies > scope.copies and operations.has_side_effects(equation)
+    if not (found.needs_rewriting or needs_care or repeats):
         return tracing.rebind(primitive, operands, params)
     if (body := contents.inner_map(equation)) is not None:
         return _inner_map(body, operands, scope)
     if operations.axis_names(equation):
         return collectives.apply(equation, operands, scope)
-    if name in operations.PLACEMENTS and not _changes_memory(params):
-        return operands  # A row stays on its device, as it did in the legacy engine.
+    if name in operations.PLACEMENTS:  # A row stays on its device, as it did in the legacy engine.
+        return list(map(_in_memory_of, equation.outvars, operands))
     if (rule := control_flow.rule_for(equation)) is not None:
         return rule(
             equation, operands, scope, evaluate if control_flow.is_call(equation) else _region
@@ -100,12 +137,28 @@ def _apply(equation: Equation, operands: list[Value], scope: Scope) -> Sequence[
         return control_flow.use_ref(equation, operands, scope)
     if needs_care:
         return _one_row_at_a_time(equation, operands, scope)
+    if repeats and name in operations.OBSERVABLE_CALLBACKS:
+        _call_for_missing_devices(equation, operands, scope)
     rewritten = {key: _rewrite(value, scope) for key, value in params.items()}
     return tracing.rebind(primitive, operands, rewritten)
 
 
-def _changes_memory(params: Params) -> bool:
-    return any(isinstance(target, jax.memory.Space) for target in params.get("devices", ()))
+def _in_memory_of(result: Var, x: Value) -> Value:
+    """All that is left of a placement is its move between a device's memory and the host's."""
+    wanted = getattr(result.aval, "memory_space", None)
+    return (
+        x if wanted == getattr(jax.typeof(x), "memory_space", None) else jax.device_put(x, wanted)
+    )
+
+
+def _call_for_missing_devices(equation: Equation, operands: Sequence[Value], scope: Scope) -> None:
+    """Every device of an outer row runs its callbacks, so those it has stand in for the others."""
+
+    def call(*_: Any) -> None:
+        tracing.rebind(equation.primitive, operands, equation.params)
+
+    missing, copy = scope.full_copies - scope.copies, scope.device() % scope.copies
+    lax.fori_loop(0, missing // scope.copies + (copy < missing % scope.copies), call, None)
 
 
 def _rewrite(parameter: Any, scope: Scope) -> Any:
@@ -118,7 +171,7 @@ def _rewrite(parameter: Any, scope: Scope) -> Any:
         return getattr(type(parameter), "_make", tuple)(items)
     # The jit keeps constants out of the result, which may have to be an open jaxpr.
     call = jax.jit(lambda *args: _region(parameter, args, scope))
-    variables = getattr(parameter, "jaxpr", parameter).invars
+    variables = contents.opened(parameter).invars
     closed = jax.make_jaxpr(call)(*[_without_mesh(variable.aval) for variable in variables])
     return closed if isinstance(parameter, ClosedJaxpr) else closed.jaxpr
 
@@ -135,7 +188,7 @@ def _inner_map(body: Body, operands: Sequence[Value], outer: Scope) -> list[Valu
             "pmap around it. Pass `devices` to the outermost pmap alone."
         )
     slots = spread.within(body.axis.size, outer.copies)
-    scope = outer.extended(body.axis.name, slots)
+    scope = outer.extended(body.axis, slots, spread.within(slots.size, outer.full_copies).copies)
 
     def shared(result: Value, axis: int | None) -> Value:
         if jax.typeof(result).dtype == jax.dtypes.float0:
@@ -164,7 +217,7 @@ def _one_row_at_a_time(equation: Equation, operands: Sequence[Value], scope: Sco
             f"pmap: {equation.primitive.name} cannot hold a collective or a pmap while several "
             "rows share a device. Move that out of it, or provide one device for each row."
         )
-    alone = dataclasses.replace(scope, axes=(), active=None)
+    alone = dataclasses.replace(scope, vmapped=(), rows_at_once=None, slot=None, active=None)
 
     def run(*operands: Value) -> list[Value]:
         return list(_apply(equation, list(operands), alone))
@@ -172,6 +225,7 @@ def _one_row_at_a_time(equation: Equation, operands: Sequence[Value], scope: Sco
     def skip(*operands: Value) -> list[Value]:
         return control_flow.zeros(equation)
 
+    # Unlike `scope.is_real()`, this has a value for each slot, which the loop below needs.
     is_real = functools.reduce(jnp.logical_and, map(scope.is_live, scope.packed))
     step = sequential_vmap(lambda wanted, *xs: lax.cond(wanted, run, skip, *xs))
     return step(scope.restricted(is_real).active, *operands)

@@ -7,7 +7,7 @@ of a device (a `vmap` axis) and then over the devices. They are never differenti
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,22 @@ import numpy as np
 from jax import lax
 
 from pmap_compat._arrays.leaves import on_raw_data
-from pmap_compat._jax.types import DType, Params, Value
+from pmap_compat._jax.types import Aval, DType, Params, Value
 from pmap_compat._map.lowering.scope import Scope, total_size
 from pmap_compat._map.placement.spread import Spread
 
-_REDUCTIONS: dict[str, tuple[Any, Any]] = {
-    "psum": (lax.psum, jax.ops.segment_sum),
-    "pmax": (lax.pmax, jax.ops.segment_max),
-    "pmin": (lax.pmin, jax.ops.segment_min),
+
+class _Reduction(NamedTuple):
+    collective: Any
+    per_group: Any
+    of_two: Any
+    along_axes: Any
+
+
+_REDUCTIONS = {
+    "psum": _Reduction(lax.psum, jax.ops.segment_sum, lax.add, lax.reduce_sum),
+    "pmax": _Reduction(lax.pmax, jax.ops.segment_max, lax.max, lax.reduce_max),
+    "pmin": _Reduction(lax.pmin, jax.ops.segment_min, lax.min, lax.reduce_min),
 }
 
 
@@ -66,13 +74,11 @@ def gather(x: Value, spreads: Sequence[Spread], scope: Scope) -> Value:
 
 
 def reduce(name: str, x: Value, spreads: Sequence[Spread], scope: Scope) -> Value:
-    collective, _ = _REDUCTIONS[name]
-    x = jnp.asarray(x)
     for spread in spreads:
         if spread.is_padded:
-            x = lax.select(scope.is_live(spread), x, jnp.full_like(x, _neutral(name, x.dtype)))
+            x = term(name, x, scope.is_live(spread))
         if spread.depth > 1:
-            x = collective(x, spread)
+            x = _REDUCTIONS[name].collective(x, spread)
     return reduce_devices(name, x, spreads, scope)
 
 
@@ -80,7 +86,29 @@ def reduce_devices(name: str, x: Value, spreads: Sequence[Spread], scope: Scope)
     if all(spread.width == 1 for spread in spreads):
         return x
     names, groups = scope.on_mesh(scope.device_groups(spreads).tolist())
-    return _REDUCTIONS[name][0](x, names, axis_index_groups=groups)
+    return _REDUCTIONS[name].collective(x, names, axis_index_groups=groups)
+
+
+def wide(dtype: DType) -> DType:
+    """The type to reduce in. A real all-reduce rounds only once, and some refuse booleans."""
+    is_narrow = dtype == np.bool_ or (jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4)
+    return np.dtype(np.float32) if is_narrow else dtype
+
+
+def term(name: str, x: Value, counts: Value) -> Value:
+    """What a slot contributes to a reduction: `x` if it `counts`, and otherwise nothing."""
+    x = jnp.asarray(x)
+    return x if counts is True else lax.select(counts, x, jnp.full_like(x, _neutral(name, x.dtype)))
+
+
+def empty_total(name: str, aval: Aval) -> Value:
+    return lax.full(aval.shape, _neutral(name, wide(aval.dtype)), wide(aval.dtype))
+
+
+def accumulate(name: str, total: Value, terms: Value) -> Value:
+    """Reduce `terms`, which are stacked along their first axis, into `total`."""
+    reduction = _REDUCTIONS[name]
+    return reduction.of_two(total, reduction.along_axes(terms, (0,)))
 
 
 class _Rows:
@@ -97,13 +125,11 @@ class _Rows:
 
     def reduce(self, name: str, x: Value) -> Value:
         dtype = jnp.result_type(x)
-        if dtype == np.bool_ or (jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4):
-            # A real all-reduce rounds only once, and segment reductions refuse booleans.
-            return self.reduce(name, jnp.asarray(x, np.float32)).astype(dtype)
+        if wide(dtype) != dtype:
+            return self.reduce(name, jnp.asarray(x, wide(dtype))).astype(dtype)
         if self._groups is None:
             return reduce(name, x, self._spreads, self._scope)
-        _, per_group = _REDUCTIONS[name]
-        totals = per_group(self._all(x), self._group_of, len(self._groups))
+        totals = _REDUCTIONS[name].per_group(self._all(x), self._group_of, len(self._groups))
         return totals[self._own(self._group_of)]
 
     def members(self, x: Value, split_axis: int | None = None) -> Value:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from jax import lax
 from pmap_compat._jax.types import AxisName, Mesh, Value
 from pmap_compat._map.lowering.ordering import Chain
 from pmap_compat._map.placement.spread import Spread
+from pmap_compat._map.trace.body import Axis
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +24,11 @@ class Scope:
     mesh: Mesh
     combines: bool  # see `combining`
     chain: Chain | None  # see `ordering`
-    axes: tuple[tuple[AxisName, Spread], ...]  # outermost first
+    axes: tuple[tuple[AxisName, Spread], ...] = ()  # outermost first
+    full_copies: int = 1  # the devices that would run this row, if every inner row had its own
+    vmapped: tuple[AxisName, ...] = ()  # the names of the `vmap`s over the rows in flight
+    rows_at_once: int | None = None  # how many may be in flight; None if that needs no more care
+    slot: Value | None = None  # during a turn, this row's among all the slots of its device
     active: Value | None = None  # whether this row is on the current path; see `control_flow`
     shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # made once per program
 
@@ -29,8 +36,21 @@ class Scope:
         """For the active rows of which `mask` holds."""
         return dataclasses.replace(self, active=mask if self.active is None else self.active & mask)
 
-    def extended(self, name: AxisName, spread: Spread) -> Scope:
-        return dataclasses.replace(self, axes=(*self.axes, (name, spread)))
+    def extended(self, axis: Axis, spread: Spread, full_copies: int) -> Scope:
+        """For the body of a map. If its axis is packed, the caller adds the `vmap`."""
+        limits = filter(None, (self.rows_at_once, axis.rows_at_once))
+        return dataclasses.replace(
+            self,
+            axes=(*self.axes, (axis.name, spread)),
+            full_copies=full_copies,
+            vmapped=(*self.vmapped, spread) if spread.depth > 1 else self.vmapped,
+            rows_at_once=min(limits, default=None),
+        )
+
+    @property
+    def takes_turns(self) -> bool:
+        slots = math.prod(spread.depth for spread in self.packed)
+        return self.rows_at_once is not None and self.rows_at_once < slots
 
     @property
     def copies(self) -> int:
@@ -64,6 +84,24 @@ class Scope:
     def is_live(self, spread: Spread) -> Value:
         return jnp.asarray(spread.live.ravel())[self._slot(spread)]
 
+    def is_real(self) -> Value:
+        """Whether this row is padding along no axis. Without padding, that is a plain True."""
+        padded = (spread for spread in self.packed if spread.is_padded)
+        return functools.reduce(operator.and_, map(self.is_live, padded), True)
+
+    def device(self) -> Value:
+        """The index of this device in the mesh."""
+        names = tuple(self.mesh.axis_names)
+        return lax.axis_index(names if len(names) > 1 else names[0]).astype(np.int32)
+
+    def own_slot(self, spread: Spread) -> Value:
+        """The index of this row among the slots that a packed axis has on this device."""
+        if self.slot is None:
+            return lax.axis_index(spread)
+        inner = self.packed[self.packed.index(spread) + 1 :]
+        stride = math.prod(other.depth for other in inner)
+        return self.slot if len(self.packed) == 1 else self.slot // stride % spread.depth
+
     def device_groups(self, spreads: Sequence[Spread]) -> np.ndarray:
         """A line for each set of devices that differ only along `spreads`, in row order."""
         offsets = np.zeros((), int)
@@ -84,11 +122,10 @@ class Scope:
         return names, tuple(map(tuple, listed))
 
     def _slot(self, spread: Spread) -> Value:
-        names = tuple(self.mesh.axis_names)
-        block = lax.axis_index(names if len(names) > 1 else names[0]).astype(np.int32)
+        block = self.device()
         if spread.width != self.mesh.size:
             block = block // spread.copies % spread.width
-        return block if spread.depth == 1 else block * spread.depth + lax.axis_index(spread)
+        return block if spread.depth == 1 else block * spread.depth + self.own_slot(spread)
 
 
 def total_size(spreads: Sequence[Spread]) -> int:

@@ -6,17 +6,18 @@ import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import NamedSharding
 
 from pmap_compat._jax import tracing
-from pmap_compat._jax.types import AxisName, Equation, Jaxpr
+from pmap_compat._jax.types import Aval, AxisName, Equation, Jaxpr
 from pmap_compat._map.trace import operations
 from pmap_compat._map.trace.body import Axis, Body, under_axis
 
 
-class Survey(NamedTuple):
+class Contents(NamedTuple):
     axes: frozenset[AxisName] = frozenset()  # free axis names, axis_index included
     communicates: frozenset[AxisName] = frozenset()  # those that data crosses
     maps: tuple[Body, ...] = ()  # the outermost pmaps inside
@@ -30,10 +31,10 @@ class Survey(NamedTuple):
     def needs_rewriting(self) -> bool:
         return bool(self.axes or self.maps or self.is_pinned or self.has_constants)
 
-    def merged(self, other: Survey) -> Survey:
+    def merged(self, other: Contents) -> Contents:
         if other is _NOTHING or self is _NOTHING:
             return self if other is _NOTHING else other
-        return Survey(
+        return Contents(
             self.axes | other.axes,
             self.communicates | other.communicates,
             tuple(dict.fromkeys(self.maps + other.maps)),
@@ -45,11 +46,11 @@ class Survey(NamedTuple):
         )
 
 
-_NOTHING = Survey()
-_surveyed: weakref.WeakKeyDictionary[Jaxpr, Survey] = weakref.WeakKeyDictionary()
+_NOTHING = Contents()
+_known: weakref.WeakKeyDictionary[Jaxpr, Contents] = weakref.WeakKeyDictionary()
 
 
-def of_body(body: Body) -> Survey:
+def of_body(body: Body) -> Contents:
     return of_jaxpr(_expanded(body))
 
 
@@ -75,17 +76,17 @@ def _expanded(body: Body) -> Jaxpr:
     )
 
 
-def of_jaxpr(jaxpr: Jaxpr) -> Survey:
-    found = _surveyed.get(jaxpr)
+def of_jaxpr(jaxpr: Jaxpr) -> Contents:
+    found = _known.get(jaxpr)
     if found is None:
-        found = Survey(has_constants=True) if getattr(jaxpr, "consts", None) else _NOTHING
+        found = Contents(has_constants=True) if getattr(jaxpr, "consts", None) else _NOTHING
         for equation in jaxpr.eqns:
             found = found.merged(of_equation(equation))
-        _surveyed[jaxpr] = found
+        _known[jaxpr] = found
     return found
 
 
-def of_equation(equation: Equation) -> Survey:
+def of_equation(equation: Equation) -> Contents:
     if (body := inner_map(equation)) is not None:
         inside, own = of_body(body), {body.axis.name}
         return inside._replace(
@@ -93,9 +94,8 @@ def of_equation(equation: Equation) -> Survey:
         )
     if equation.primitive.name in operations.COLLECTIVES:
         names = frozenset(operations.axis_names(equation))
-        return Survey(names, frozenset() if equation.primitive.name == "axis_index" else names)
-    inner = [jaxpr for value in equation.params.values() for jaxpr in jaxprs_in(value)]
-    found = _NOTHING
+        return Contents(names, frozenset() if equation.primitive.name == "axis_index" else names)
+    inner, found = inner_jaxprs(equation), _NOTHING
     for jaxpr in inner:
         found = found.merged(of_jaxpr(jaxpr))
     if _is_pinned(equation):
@@ -114,6 +114,19 @@ def of_equation(equation: Equation) -> Survey:
 def inner_map(equation: Equation) -> Body | None:
     body = equation.params.get("body")
     return body if isinstance(body, Body) else None
+
+
+def inner_jaxprs(equation: Equation) -> list[Jaxpr]:
+    return [jaxpr for value in equation.params.values() for jaxpr in jaxprs_in(value)]
+
+
+def opened(jaxpr: Jaxpr) -> Jaxpr:
+    """The variables and equations of a jaxpr, which may be closed."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def nbytes(aval: Aval) -> int:
+    return aval.size * aval.dtype.itemsize if isinstance(aval, jax.core.ShapedArray) else 0
 
 
 def jaxprs_in(parameter: object) -> Iterator[Jaxpr]:

@@ -25,11 +25,13 @@ COLLECTIVES = {
         "axis_name",
     ),
 }
+SHARES_ITS_RESULT = REDUCTIONS | _names("all_gather all_gather_invariant pbroadcast psum_invariant")
+OBSERVABLE_CALLBACKS = _names("debug_callback debug_print io_callback")
 PLACEMENTS = _names("device_put mesh_cast reshard sharding_constraint")
 REF_WRITES = _names("addupdate swap")
 REFS = REF_WRITES | _names("empty_ref free_ref freeze get new_ref")
-# Primitives that only call a jaxpr, and the parameter that holds it. Most use `call_jaxpr`.
-CALLS = {
+# Primitives that only call a jaxpr, and the parameter that holds it unless `call_jaxpr` does.
+_CALLS = {
     "composite": "jaxpr",
     "custom_vmap_call": "call",
     "jit": "jaxpr",
@@ -37,27 +39,32 @@ CALLS = {
     "remat2": "jaxpr",
     "remat_opt": "fwd_jaxpr",
 }
-# With these, `vmap` gives each row what it would get alone, provided that the same holds of the
-# jaxprs in their parameters. Any other primitive runs row by row, which is slow but right.
-_BATCHABLE = PLACEMENTS | _names(
-    """abs acos acosh acospi add add_any and argmax argmin asin asinh asinpi atan atan2 atan2pi
-    atanh atanpi bessel_i0e bessel_i1e bitcast_convert_type broadcast_in_dim cbrt ceil cholesky
-    clamp closed_call clz complex concatenate conj conv_general_dilated convert_element_type copy
-    cos cosh cospi cumlogsumexp cummax cummin cumprod cumsum custom_jvp_call custom_vjp_call digamma
-    div dot_general dynamic_slice dynamic_update_slice eigh empty eq eq_to erf erf_inv erfc
-    eval_jaxpr exp exp2 exp2m1 expm1 fft floor fma fmuladd gather ge gt householder_product igamma
-    igamma_grad_a igammac imag integer_pow iota iota_2x32_shape is_finite jit le le_to lgamma log
-    log1p log2 log2p1 logistic lt lt_to lu lu_pivots_to_permutation max min mul name ne neg
-    nextafter not one_minus_square optimization_barrier or pad platform_index polygamma polynomial
-    population_count pow qr random_bits random_clone random_fold_in random_seed random_split
-    random_unwrap random_wrap real reduce reduce_and reduce_max reduce_min reduce_or
-    reduce_precision reduce_prod reduce_sum reduce_window reduce_window_max reduce_window_min
-    reduce_window_sum reduce_xor regularized_incomplete_beta rem remat2 reshape rev round rsqrt scan
-    scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub select_and_gather_add
-    select_and_scatter_add select_n shift_left shift_right_arithmetic shift_right_logical sign sin
-    sinh sinpi slice sort split sqrt square squeeze stack stop_gradient sub svd tan tanh tanpi
-    threefry2x32 tile top_k transpose triangular_solve unstack xor zeta"""
+# These compute each element on its own, if every operand is a scalar or has the result's shape.
+ELEMENTWISE = _names(
+    """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    broadcast_in_dim cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi div
+    eq erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt imag integer_pow is_finite le
+    log log1p log2 log2p1 logistic lt max min mul name ne neg nextafter not one_minus_square or
+    population_count pow real reduce_precision rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub tan
+    tanh tanpi xor"""
 )
+# With these too, `vmap` gives each row what it would get alone, provided that the same holds of
+# the jaxprs in their parameters. Any other primitive runs row by row, which is slow but right.
+_OTHER_BATCHABLE = _names(
+    """argmax argmin bessel_i0e bessel_i1e bitcast_convert_type cholesky closed_call concatenate
+    conv_general_dilated cumlogsumexp cummax cummin cumprod cumsum custom_jvp_call custom_vjp_call
+    digamma dot_general dynamic_slice dynamic_update_slice eigh empty eq_to eval_jaxpr fft gather
+    householder_product igamma igamma_grad_a igammac iota iota_2x32_shape jit le_to lgamma lt_to lu
+    lu_pivots_to_permutation optimization_barrier pad platform_index polygamma polynomial qr
+    random_bits random_clone random_fold_in random_seed random_split random_unwrap random_wrap
+    reduce reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_window
+    reduce_window_max reduce_window_min reduce_window_sum reduce_xor regularized_incomplete_beta
+    remat2 reshape rev scan scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub
+    select_and_gather_add select_and_scatter_add slice sort split squeeze stack svd threefry2x32
+    tile top_k transpose triangular_solve unstack zeta"""
+)
+_BATCHABLE = PLACEMENTS | ELEMENTWISE | _OTHER_BATCHABLE
 
 
 def is_batchable(equation: Equation) -> bool:
@@ -67,6 +74,12 @@ def is_batchable(equation: Equation) -> bool:
         if any(dtype.startswith("key<") and dtype != "key<fry>" for dtype in dtypes):
             return False
     return name in _BATCHABLE
+
+
+def callee(equation: Equation) -> Jaxpr | None:
+    """The jaxpr of a plain call, which takes its operands and gives its results."""
+    params = equation.params
+    return params.get("call_jaxpr", params.get(_CALLS.get(equation.primitive.name)))
 
 
 def axis_names(equation: Equation) -> tuple[AxisName, ...]:

@@ -1,0 +1,211 @@
+"""Cutting a jaxpr at its collectives, so that the rows of a device can take turns in between.
+
+A *meeting* is an equation that needs all the rows present: a collective, an inner map, or a loop or
+branch that holds one. The rest is *work*. A stage is some work, and the meetings that follow it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Literal, Var
+
+from pmap_compat._jax.types import Aval, Equation, Jaxpr, Value
+from pmap_compat._map.lowering.scope import Scope
+from pmap_compat._map.trace import contents, operations
+from pmap_compat._map.trace.variation import Variation
+
+
+class Stage(NamedTuple):
+    together: list[Equation]  # work that needs no turns: shared by the rows, or elementwise
+    in_turns: list[Equation]
+    kept: list[Var]  # results of the turns that are stored for every row
+    accumulated: list[Equation]  # the meetings whose operand is added up turn by turn instead
+    meetings: list[Equation]
+
+    @property
+    def inputs(self) -> list[Var]:
+        """What the turns read."""
+        made = _made_by(self.in_turns)
+        return [variable for variable in _read_by(self.in_turns) if variable not in made]
+
+
+class Inlined:
+    """A jaxpr in which every call that holds a meeting is replaced by its equations.
+
+    A gradient can then be accumulated even if a jitted helper reduces it.
+    """
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self.invars: list[Var] = contents.opened(jaxpr).invars
+        self.constants: dict[Var, Value] = {}
+        self.eqns: list[Equation] = []
+        self.outvars = self._add(jaxpr, self.invars)
+
+    def _add(self, jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
+        inner = contents.opened(jaxpr)
+        renamed = dict(zip(inner.invars, operands, strict=True))
+
+        def old(atoms: Sequence[Any]) -> list[Any]:
+            return [atom if isinstance(atom, Literal) else renamed[atom] for atom in atoms]
+
+        def new(variables: Sequence[Var]) -> list[Var]:  # One jaxpr may be called many times.
+            renamed.update((variable, Var(variable.aval)) for variable in variables)
+            return old(variables)
+
+        self.constants.update(zip(new(inner.constvars), getattr(jaxpr, "consts", ())))
+        for equation in inner.eqns:
+            callee, inputs = operations.callee(equation), old(equation.invars)
+            # A checkpoint stays whole, behind the barrier that keeps XLA from undoing it.
+            if (
+                callee is not None
+                and _is_meeting(equation)
+                and not equation.params.get("differentiated")
+            ):
+                renamed.update(zip(equation.outvars, self._add(callee, inputs)))
+            else:
+                self.eqns.append(equation.replace(invars=inputs, outvars=new(equation.outvars)))
+        return old(inner.outvars)
+
+
+def cut(jaxpr: Inlined, scope: Scope) -> list[Stage]:
+    """The stages, with all work as early or as late as it can be, whichever stores less.
+
+    Late is better if a loss is divided by a `psum`: the forward pass then joins the backward pass.
+    """
+    names = [name for name, spread in scope.axes if spread in scope.packed]
+    everything = [True] * len(jaxpr.invars)
+    varying = set[Var]().union(*(Variation(name).variables(jaxpr, everything) for name in names))
+    order = _Order(jaxpr.eqns, keeps_meetings_in_order=scope.chain is not None)
+    late = order.late([_needs_turns(equation, varying) for equation in jaxpr.eqns])
+    options = [_stages(jaxpr, times, varying, scope) for times in (order.early(), late)]
+    return min(options, key=lambda stages: sum(_nbytes(stage.kept) for stage in stages))
+
+
+class _Order:
+    """Gives each equation a time: `2 * n` for the work of stage n, `2 * n + 1` for its meetings."""
+
+    def __init__(self, equations: Sequence[Equation], keeps_meetings_in_order: bool) -> None:
+        self._meets = list(map(_is_meeting, equations))
+        self._needs: list[list[int]] = []  # for each equation, those that come before it
+        last: dict[Any, int] = {}
+        for i, (equation, meets) in enumerate(zip(equations, self._meets)):
+            queues = ["effects"] if operations.has_side_effects(equation) else []
+            queues += ["meetings"] if meets and keeps_meetings_in_order else []
+            self._needs.append([last[x] for x in (*_read_by([equation]), *queues) if x in last])
+            last.update(dict.fromkeys([*equation.outvars, *queues], i))
+
+    def early(self) -> list[int]:
+        times: list[int] = []
+        for needs, meets in zip(self._needs, self._meets):
+            ready = max((times[i] for i in needs), default=0)
+            times.append(ready + (ready + meets) % 2)
+        return times
+
+    def late(self, needs_turns: Sequence[bool]) -> list[int]:
+        """No turns come after the last ones of `early`. The rest may, as it needs no loop."""
+        early = self.early()
+        last = max(itertools.compress(early, needs_turns), default=0)
+        end = last + max(early, default=0)
+        times = [last if flag else end for flag in needs_turns]
+        for i in reversed(range(len(times))):
+            times[i] -= (times[i] + self._meets[i]) % 2
+            for needed in self._needs[i]:
+                times[needed] = min(times[needed], times[i])
+        return times
+
+
+def _stages(jaxpr: Inlined, times: list[int], varying: set[Var], scope: Scope) -> list[Stage]:
+    slots: list[list[Equation]] = [[] for _ in range(max(times, default=0) // 2 * 2 + 2)]
+    for equation, time in zip(jaxpr.eqns, times):
+        slots[time].append(equation)
+    needed = {atom for atom in jaxpr.outvars if not isinstance(atom, Literal)}
+    later_sums: list[Equation] = []
+    stages = []
+    for work, meetings in reversed(list(zip(slots[::2], slots[1::2]))):
+        together, in_turns = _split(work, varying)
+        outside = _made_by(together)
+        made = dict.fromkeys(variable for variable in _made_by(in_turns) if variable not in outside)
+        later_sums += [meeting for meeting in meetings if _can_accumulate(meeting, scope)]
+        needed.update(_read_by(m for m in meetings if not _can_accumulate(m, scope)))
+        kept = [variable for variable in made if variable in needed]
+        accumulated = [meeting for meeting in later_sums if meeting.invars[0] in made]
+        stages.append(Stage(together, in_turns, kept, accumulated, meetings))
+        needed.update(_read_by(work))
+    return stages[::-1]
+
+
+def _split(work: list[Equation], varying: set[Var]) -> tuple[list[Equation], list[Equation]]:
+    """The work that runs for all rows together, and that which runs in turns.
+
+    The turns compute again whatever they need of the former, so that it is not stored for them.
+    """
+    together, from_turns = [], set[Var]()
+    for equation in work:
+        if _needs_turns(equation, varying) or not from_turns.isdisjoint(_read_by([equation])):
+            from_turns.update(equation.outvars)
+        else:
+            together.append(equation)
+    optional, in_turns, wanted = set(map(id, together)), [], set[Var]()
+    for equation in reversed(work):
+        if id(equation) not in optional or not wanted.isdisjoint(equation.outvars):
+            in_turns.append(equation)
+            wanted.update(_read_by([equation]))
+    return together, in_turns[::-1]
+
+
+def _needs_turns(equation: Equation, varying: set[Var]) -> bool:
+    """Elementwise work, such as an optimiser's, needs no temporary memory. Outside a loop, it can
+    also update a donated state in place."""
+    is_light = varying.isdisjoint(equation.outvars) or _is_elementwise(equation)
+    return (not is_light or operations.has_side_effects(equation)) and not _is_meeting(equation)
+
+
+def _is_meeting(equation: Equation) -> bool:
+    """So is an equation with a value that a loop cannot slice by row, such as a Ref."""
+    found, atoms = contents.of_equation(equation), (*equation.invars, *equation.outvars)
+    return bool(found.communicates or found.maps) or not all(_is_plain(x.aval) for x in atoms)
+
+
+def _is_plain(aval: Aval) -> bool:
+    return (
+        isinstance(aval, jax.core.ShapedArray)
+        and aval.dtype != jax.dtypes.float0
+        and aval.memory_space == jax.memory.Space.Device
+    )
+
+
+def _is_elementwise(equation: Equation) -> bool:
+    if (callee := operations.callee(equation)) is not None:
+        return all(map(_is_elementwise, callee.eqns))
+    return equation.primitive.name in operations.ELEMENTWISE and all(
+        atom.aval.shape in ((), equation.outvars[0].aval.shape) for atom in equation.invars
+    )
+
+
+def _can_accumulate(meeting: Equation, scope: Scope) -> bool:
+    """Whether it reduces one variable over all the rows of a device, with no groups."""
+    names = operations.axis_names(meeting)
+    return (
+        meeting.primitive.name in operations.REDUCTIONS
+        and [type(atom) for atom in meeting.invars] == [Var]
+        and meeting.params["axis_index_groups"] is None
+        and names == tuple(meeting.params["axes"])
+        and set(scope.packed) <= set(scope.lookup(names))
+    )
+
+
+def _read_by(equations: Iterable[Equation]) -> dict[Var, None]:
+    atoms = itertools.chain.from_iterable(equation.invars for equation in equations)
+    return dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal))
+
+
+def _made_by(equations: Iterable[Equation]) -> dict[Var, None]:
+    return dict.fromkeys(variable for equation in equations for variable in equation.outvars)
+
+
+def _nbytes(variables: Iterable[Var]) -> int:
+    return sum(contents.nbytes(variable.aval) for variable in variables)
