@@ -37,22 +37,39 @@ def rows_at_once(body: Body, slots: Spread) -> int | None:
     return None if fitting >= rows else max(1, int(fitting))
 
 
-def fits(body: Body, slots: Spread, compiled: jax.stages.Compiled) -> bool:
+def attempts(body: Body, slots: Spread) -> list[int | None]:
+    """The values of `rows_at_once` to try, if each in turn is found not to fit."""
+    values = [rows_at_once(body, slots)]
+    number = values[0] or rows_per_device(body, slots)
+    while number > 1 and not body.axis.rows_at_once:
+        values.append(number := number // 2)
+    return values
+
+
+def fits(body: Body, compiled: jax.stages.Compiled) -> bool:
     """Whether the compiler's own figures leave room for the program."""
     use = compiled.memory_analysis()
     if use is None:
         return True
     needed = use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
-    return needed <= _room(body, slots)
+    return needed <= _room(body, device_choice.of(body).spread)
 
 
 def is_exhausted(error: Exception) -> bool:
     return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
 
 
-def advice(body: Body, slots: Spread, at_once: int | None) -> str:
-    """What is left to try after running out of memory; `at_once` is None if it is not known."""
-    rows = rows_per_device(body, slots)
+def explain(error: Exception, advice: str | None) -> None:
+    """Raise `error` again with the `advice`, if it is for lack of memory."""
+    if advice and is_exhausted(error):
+        raise type(error)(f"{error}\n{advice}") from error
+
+
+def advice(body: Body, at_once: int | None) -> str | None:
+    """What is left to try after running out of memory; None if the rows share no device."""
+    slots = device_choice.of(body).spread
+    if (rows := rows_per_device(body, slots)) == 1:
+        return None
     arguments = _stacked_bytes(body.jaxpr.in_avals, body.in_axes, slots)
     results = _stacked_bytes(body.jaxpr.out_avals, body.out_axes, slots)
     if at_once == 1:

@@ -1,4 +1,4 @@
-"""The moves before and after a launch: arguments to their devices, and rows to and from slots."""
+"""The moves before and after a launch: arguments to their devices, and results into shape."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from pmap_compat._jax import buffers
 from pmap_compat._jax.types import Sharding, Value
 from pmap_compat._map import lowering
 from pmap_compat._map.placement import device_choice
+from pmap_compat._map.trace import variation
 from pmap_compat._map.trace.body import Body
 
 _UNSEEN = object()
@@ -90,8 +91,23 @@ class Padding:
             return lowering.pad(x, axis, self._slots)
         return self._resizer(lowering.pad, axis)(place(x, self._whole))
 
-    def remove(self, x: Value, axis: int | None) -> Value:
-        return x if axis is None else self._resizer(lowering.unpad, axis)(x)
+    def remove(self, x: Value, axis: int) -> Value:
+        return self._resizer(lowering.unpad, axis)(x)
+
+
+def repairs(body: Body, padding: Padding | None) -> list[tuple[int, Callable[[Value], Value]]]:
+    """What is left to do after a launch, in order, each with the position of its result."""
+    where, steps = device_choice.of(body), []
+    unequal = variation.unequal_results(body) if where.spans_processes else []
+    for i, (aval, axis) in enumerate(zip(body.out_avals, body.out_axes)):
+        has_data = aval.dtype != jax.dtypes.float0
+        if has_data and axis is not None and aval.size == 0:
+            steps.append((i, functools.partial(on_raw_data, _remade)))
+        if has_data and i in unequal:
+            steps.append((i, functools.partial(on_raw_data, _first_copy_everywhere)))
+        if padding and axis is not None:
+            steps.append((i, functools.partial(padding.remove, axis=axis)))
+    return steps
 
 
 def survives_donation(x: jax.Array, axis: int | None, sharding: Sharding) -> bool:
@@ -103,13 +119,18 @@ def survives_donation(x: jax.Array, axis: int | None, sharding: Sharding) -> boo
     return not equivalent(x.sharding, sharding, x.ndim)
 
 
-def remade(empty: jax.Array) -> jax.Array:
+def _remade(empty: jax.Array) -> jax.Array:
     """XLA gives every device the whole of an empty result, whatever its sharding says."""
     aval = plain_aval(empty.shape, empty.dtype, empty.weak_type)
     devices = list(empty.sharding.addressable_devices_indices_map(empty.shape))
     shard = np.zeros(empty.sharding.shard_shape(empty.shape), empty.dtype)
     with jax.transfer_guard("allow"):
         return buffers.assemble(aval, empty.sharding, [shard] * len(devices), devices)
+
+
+def _first_copy_everywhere(x: jax.Array) -> jax.Array:
+    with jax.transfer_guard("allow"):
+        return place(buffers.shard_at(x, 0), x.sharding)
 
 
 def _local_sharding(where: device_choice.Placement, axis: int | None) -> Sharding:

@@ -11,22 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from pmap_compat._arrays.layout import rows_on_mesh
-from pmap_compat._arrays.leaves import on_raw_data
 from pmap_compat._errors import invalid_value_error
 from pmap_compat._jax import buffers, launching, pacing, tracing
 from pmap_compat._jax.private_names import CALL_CACHE
 from pmap_compat._jax.types import Mesh, Value
 from pmap_compat._map import lowering
-from pmap_compat._map.placement import device_choice
+from pmap_compat._map.placement import device_choice, memory
 from pmap_compat._map.placement.spread import Spread
 from pmap_compat._map.run import moves, processes
 from pmap_compat._map.trace import contents
 from pmap_compat._map.trace.body import Body, struct, with_axis
 
 
-def jitted(body: Body, donated: Sequence[bool], mesh: Mesh, slots: Spread) -> Any:
+def jitted(
+    body: Body, donated: Sequence[bool], mesh: Mesh, slots: Spread, rows_at_once: int | None
+) -> Any:
     """`jit(shard_map(body))`, for arguments that are already in place."""
-    mapped = lowering.sharded(body, mesh, slots, body.out_axes)
+    mapped = lowering.sharded(body, mesh, slots, body.out_axes, rows_at_once)
 
     def run(*args: Value) -> tuple[Value, ...]:
         return mapped(*args)
@@ -43,10 +44,12 @@ def jitted(body: Body, donated: Sequence[bool], mesh: Mesh, slots: Spread) -> An
     )
 
 
-def stage(body: Body, donated: Sequence[bool], mesh: Mesh, slots: Spread) -> jax.stages.Traced:
+def stage(
+    body: Body, donated: Sequence[bool], mesh: Mesh, slots: Spread, rows_at_once: int | None = None
+) -> jax.stages.Traced:
     inputs = zip(body.jaxpr.in_avals, body.in_axes)
     with tracing.eagerly():
-        return jitted(body, donated, mesh, slots).trace(
+        return jitted(body, donated, mesh, slots, rows_at_once).trace(
             *[struct(v, with_axis(v.shape, a, slots.rows.size)) for v, a in inputs]
         )
 
@@ -59,42 +62,79 @@ def stage_on_devices(body: Body, donated: Sequence[bool]) -> jax.stages.Traced:
 def compiled_program(body: Body, donated: tuple[bool, ...]) -> Program:
     def build() -> Program:
         with tracing.eagerly(), processes.compiling(body):
-            return Program(body, donated, tracing.lower(stage_on_devices(body, donated)).compile())
+            return _largest_that_fits(body, donated)
 
     return body.memo(("program", donated), build)
+
+
+def _largest_that_fits(body: Body, donated: tuple[bool, ...]) -> Program:
+    """Compile again with fewer rows at once, for as long as the compiler finds no room."""
+    where = device_choice.of(body)
+
+    def compile(at_once: int | None) -> jax.stages.Compiled:
+        return tracing.lower(stage(body, donated, where.mesh, where.spread, at_once)).compile()
+
+    *attempts, last = memory.attempts(body, where.spread)
+    for at_once in attempts:
+        try:
+            if memory.fits(body, compiled := compile(at_once)):
+                return Program(body, donated, compiled, at_once)
+        except jax.errors.JaxRuntimeError as error:
+            if not memory.is_exhausted(error):
+                raise
+    try:
+        return Program(body, donated, compile(last), last)
+    except jax.errors.JaxRuntimeError as error:
+        memory.explain(error, memory.advice(body, last))
+        raise
 
 
 class Program:
     """Takes and returns this process's rows. It does not hold the body, which holds it."""
 
-    def __init__(self, body: Body, donated: Sequence[bool], compiled: jax.stages.Compiled) -> None:
-        where, inside = device_choice.of(body), contents.of_body(body)
-        self._name, self._out_axes = body.name, body.out_axes
-        self.compiled, self.where = compiled, where
+    def __init__(
+        self,
+        body: Body,
+        donated: Sequence[bool],
+        compiled: jax.stages.Compiled,
+        rows_at_once: int | None = None,
+    ) -> None:
+        self.compiled, self.where = compiled, device_choice.of(body)
         self.inputs = moves.Inputs(body, donated)
-        self._launch = _launcher(body, donated, compiled)
-        self._empty_results = _empty_results(body)
-        is_padded = where.local_slots.is_padded
-        has_collectives = bool(inside.communicates or inside.maps or is_padded)
-        self.waits = has_collectives and pacing.pending_collectives_can_deadlock(
-            where.mesh.local_devices
-        )
-        # Whether a call is a launch on this process's arrays, with nothing to do before or after.
-        self.only_launches = not (where.spans_processes or is_padded or self._empty_results)
-        self._has_run = False
+        self.waits = _may_deadlock(body)
+        self._name, self._has_run = body.name, False
+        self._launch = _launcher(body, donated, compiled, rows_at_once)
+        self._repairs = moves.repairs(body, self.inputs.padding)
+        self._advice = memory.advice(body, rows_at_once or body.axis.rows_at_once)
+        self._may_not_fit = self._advice is not None and not memory.fits(body, compiled)
+
+    @property
+    def only_launches(self) -> bool:
+        """Whether a call is a launch on this process's arrays, with nothing before or after it."""
+        return not (self.where.spans_processes or self.inputs.padding or self._repairs)
 
     def __call__(self, leaves: Sequence[Value]) -> list[Value]:
-        with tracing.eagerly():
-            if not self._has_run and CALL_CACHE.on:
-                launching.placed_constants(self.compiled)
-            self._has_run = True
-            results = self._paced(self._checked_launch(self.inputs.placed(leaves)))
-            for i in self._empty_results:
-                results[i] = on_raw_data(moves.remade, results[i])
-            if padding := self.inputs.padding:
-                for i, axis in enumerate(self._out_axes):
-                    (results[i],) = self._paced([padding.remove(results[i], axis)])
-            return results
+        try:
+            with tracing.eagerly():
+                results = self._run(leaves) if self._has_run else self._first_run(leaves)
+                for i, repair in self._repairs:
+                    (results[i],) = self._paced([repair(results[i])])
+                return results
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            memory.explain(error, self._advice)
+            raise
+
+    def _run(self, leaves: Sequence[Value]) -> list[Value]:
+        return self._paced(self._checked_launch(self.inputs.placed(leaves)))
+
+    def _first_run(self, leaves: Sequence[Value]) -> list[Value]:
+        if CALL_CACHE.on:
+            launching.placed_constants(self.compiled)
+        results = self._run(leaves)
+        if self._may_not_fit:  # Or the error would come later, from whatever reads a result.
+            pacing.wait_for_launch(results)
+        self._has_run = True
+        return results
 
     def _paced(self, results: list[Value]) -> list[Value]:
         if self.waits:
@@ -117,18 +157,21 @@ class Program:
 
 
 def _launcher(
-    body: Body, donated: Sequence[bool], compiled: jax.stages.Compiled
+    body: Body, donated: Sequence[bool], compiled: jax.stages.Compiled, rows_at_once: int | None
 ) -> processes.Launch:
     where = device_choice.of(body)
     launch: processes.Launch = compiled
     if any(map(launching.is_refused_when_compiled, body.jaxpr.in_avals)):
-        launch = jitted(body, donated, where.mesh, where.spread)
+        launch = jitted(body, donated, where.mesh, where.spread, rows_at_once)
     return processes.launcher(body, compiled, launch) if where.spans_processes else launch
 
 
-def _empty_results(body: Body) -> list[int]:
-    return [
-        i
-        for i, (aval, axis) in enumerate(zip(body.out_avals, body.out_axes))
-        if aval.size == 0 and axis is not None and aval.dtype != jax.dtypes.float0
-    ]
+def _may_deadlock(body: Body) -> bool:
+    where, inside = device_choice.of(body), contents.of_body(body)
+    has_collectives = bool(
+        inside.communicates
+        or inside.maps
+        or where.local_slots.is_padded
+        or lowering.shared_in_the_program(body, where.mesh)
+    )
+    return has_collectives and pacing.pending_collectives_can_deadlock(where.mesh.local_devices)
