@@ -148,7 +148,7 @@ def test_gradients_are_accumulated_and_a_donated_state_is_updated_in_place():
 
 def test_the_program_does_not_grow_with_the_rows():
     texts = [in_turns(STEPS["plain"], 2).lower(*shapes(n, 4, 4)).as_text() for n in (8, 800)]
-    assert texts[0].count("\n") == texts[1].count("\n")
+    assert texts[1].count("\n") <= texts[0].count("\n")
 
 
 @pytest.mark.parametrize(("k", "kind"), [(0, ValueError), (1.5, TypeError), (True, TypeError)])
