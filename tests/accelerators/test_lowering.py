@@ -6,8 +6,9 @@ import re
 import jax
 import pytest
 
+from pmap_compat import pmap
 from pmap_compat._jax import extras
-from tests.accelerators.programs import PROGRAMS
+from tests.accelerators.programs import PROGRAMS, floats
 from tests.support import needs_our_engine
 
 pytestmark = needs_our_engine
@@ -29,3 +30,20 @@ def test_a_program_lowers_as_its_twin_does(name, platform):
     texts = [f.trace(*pair.args).lower(lowering_platforms=(platform,)).as_text() for f in pair[:2]]
     ours, by_hand = (collections.Counter(re.findall(MARKS, text)) for text in texts)
     assert ours == by_hand and ours
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("sharing", [{}, {"rows_at_once": 1}], ids=["plain", "in turns"])
+@pytest.mark.parametrize("by_sharding", [True, False], ids=["sharding", "space"])
+def test_a_body_keeps_its_moves_to_host_memory_and_back(by_sharding, sharing, platform):
+    def memory(kind, space):
+        device = jax.devices()[0]
+        return jax.sharding.SingleDeviceSharding(device, memory_kind=kind) if by_sharding else space
+
+    def body(x):
+        parked = jax.device_put(x @ x, memory("pinned_host", jax.memory.Space.Host))
+        return x @ jax.device_put(parked, memory("device", jax.memory.Space.Device))
+
+    traced = pmap(body, **sharing).trace(floats(16 if sharing else 8, 4, 4))
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert re.findall(r'_xla_buffer_placement = "(\w+)"', text)[:2] == ["pinned_host", "device"]

@@ -2,7 +2,8 @@
 
     python -m tests.differential.compare --legacy PYTHON [--family NAME] [--first N] [--count N]
 
-With `--devices` below 8 the shim runs oversubscribed, and must still give the 8-device answers.
+The legacy engine has 8 devices. For the shim, each seed draws a machine and `rows_at_once`, unless
+`--devices` names one number of devices. It must give the 8-device answers on all of them.
 `--platform cuda --devices 1` runs it on a GPU; the legacy engine stays on the CPU.
 """
 
@@ -13,6 +14,7 @@ import gc
 import importlib
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -28,14 +30,28 @@ SECONDS_PER_PROGRAM = 40
 PROGRAMS_PER_WORKER = 400  # Compiled code is mapped into memory, and maps are limited in number.
 # What the plain path says where public JAX would hang.
 REFUSAL = "UnsupportedJaxError: pmap: the processes compiled different programs"
+# The real devices, and the options with which they serve a program for 8.
+OVERSUBSCRIBED, VIRTUAL = {"oversubscribe": True}, {"virtual_devices": 8}
+MACHINES = [(8, {}), (1, OVERSUBSCRIBED), (1, VIRTUAL), (2, OVERSUBSCRIBED), (3, OVERSUBSCRIBED)]
+WAYS = ("plain", "extras")
 
 
-def work(family, seeds, log, way, oversubscribe):
+def machine_for(seed, family, devices):
+    if devices or family == "clusters":
+        return devices or 8, OVERSUBSCRIBED if (devices or 8) < 8 else {}
+    return random.Random(f"machine {seed}").choice(MACHINES)
+
+
+def rows_at_once_for(seed):
+    return random.Random(f"turns {seed}").choice([None, 1, 1, 1, 2, 2, 3])
+
+
+def work(family, seeds, log, way, options):
     import pmap_compat
 
     if family == "clusters":
         cluster.join(heartbeat_timeout_seconds=10)
-    pmap_compat.install(oversubscribe=oversubscribe)
+    pmap_compat.install(**options)
     import jax
 
     run = importlib.import_module(f"{__package__}.{family}").run
@@ -48,9 +64,9 @@ def work(family, seeds, log, way, oversubscribe):
             faulthandler.dump_traceback_later(SECONDS_PER_PROGRAM, exit=True)
             print(json.dumps([seed, "crashed or hung"]), file=out)
             try:
-                seen = [
-                    [str(x.dtype), x.shape, x.astype(float).ravel().tolist()] for x in run(seed)
-                ]
+                with pmap_compat.install(rows_at_once=rows_at_once_for(seed) if options else None):
+                    arrays = run(seed)
+                seen = [[str(x.dtype), x.shape, x.astype(float).ravel().tolist()] for x in arrays]
             except Exception as error:
                 seen = f"{type(error).__name__}: {error}"[:300]
             print(json.dumps([seed, seen]), file=out)
@@ -68,8 +84,9 @@ def read(log):
     return seen
 
 
-def observe(python, family, seeds, log, way, devices=8, platform="cpu"):
+def observe(python, family, seeds, log, way, machine=MACHINES[0], platform="cpu"):
     """A worker that dies is replaced."""
+    devices, options = machine
     each = f"--xla_force_host_platform_device_count={2 if family == 'clusters' else devices}"
     env = {
         "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {each}",
@@ -93,7 +110,7 @@ def observe(python, family, seeds, log, way, devices=8, platform="cpu"):
             sys.exit(f"{python} could not start a worker")
         print(f"{family}, {way}: {len(seen)} done", file=sys.stderr)
         job, limit = (
-            json.dumps([family, todo, str(log), way, devices < 8]),
+            json.dumps([family, todo, str(log), way, options]),
             SECONDS_PER_PROGRAM * (len(todo) + 1),
         )
         if family == "clusters":
@@ -122,7 +139,8 @@ def main():
     parser.add_argument("--family", choices=FAMILIES, default="programs")
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=100)
-    parser.add_argument("--devices", type=int, default=8)
+    parser.add_argument("--devices", type=int)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     parser.add_argument("--platform", default="cpu", help="the shim's, as in JAX_PLATFORMS")
     parser.add_argument("--legacy-log", type=Path, help="keep the legacy answers here, for reuse")
     args = parser.parse_args()
@@ -131,15 +149,21 @@ def main():
         log = Path(f"{args.legacy_log or Path(scratch, 'legacy')}-{args.family}")
         legacy = observe(args.legacy, args.family, seeds, log, "legacy")
         runnable = [seed for seed in seeds if not isinstance(legacy[seed], str)]
-        for way in ("plain", "extras"):
-            where = Path(scratch, way), way, args.devices, args.platform
-            shim = observe(sys.executable, args.family, runnable, *where)
+        machines = {seed: machine_for(seed, args.family, args.devices) for seed in runnable}
+        for way in args.ways:
+            shim = {}
+            for seed, machine in machines.items():
+                if seed not in shim:
+                    alike = [other for other in runnable if machines[other] == machine]
+                    where = Path(scratch, way), way, machine, args.platform
+                    shim = observe(sys.executable, args.family, alike, *where)
             for seed in runnable:
                 why = difference(legacy[seed], shim[seed])
                 if why and way == "plain" and why.startswith(REFUSAL):
                     refused += 1
                 elif why:
-                    print(f"seed {seed}, {way}: {why}", flush=True)
+                    how = f"{machines[seed]}, rows_at_once={rows_at_once_for(seed)}"
+                    print(f"seed {seed}, {way}, {how}: {why}", flush=True)
                     failed.add(seed)
     if refused:
         print(f"The plain path refused {refused}, since their processes differ.")

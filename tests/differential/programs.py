@@ -67,12 +67,31 @@ def collective(rng, sizes, differentiable):
     }[kind]
 
 
+def weakly_typed(rng, sizes):
+    """A collective of a weakly typed value. Its type shows in what it does to an int8."""
+    name = rng.choice(NAMES[: len(sizes)])
+    apply = rng.choice(
+        [lax.psum, lax.pmax, lax.pmin, lambda n, name: lax.all_gather(n, name)[0]]
+        + [lambda n, name: lax.ppermute(n, name, [(0, 0)])]
+    )
+
+    def scaled(v):
+        weak = jnp.where(lax.axis_index(name) < 2, 50, 3)
+        return v + (apply(weak, name) * np.int8(7)).astype(np.float32) / 256
+
+    return scaled
+
+
 def step(rng, sizes, differentiable):
-    f = collective(rng, sizes, differentiable)
+    bare = collective(rng, sizes, differentiable)
+    mixing = np.float32([[rng.randint(-2, 2) / 4 for _ in range(3)] for _ in range(3)])
+    # Rows take turns only at work that is not elementwise.
+    f = rng.choice([bare, lambda v: bare(mixing @ v) + v, lambda v: mixing @ bare(v[::-1]) + v])
     return rng.choice(
         [
             f,
             f,
+            weakly_typed(rng, sizes),
             jax.jit(f),
             jax.checkpoint(f),
             lambda v: jnp.sin(v) + jax.nn.relu(v),
@@ -126,7 +145,7 @@ def leaf(rng, size, axis, dtype, may_commit):
     if place == 3:
         return jax.device_put(value, device(number))
     if place == 4:
-        mesh = Mesh(np.array([device(number), device(number + 1)]), ("x",))
+        mesh = Mesh(np.array(list(dict.fromkeys([device(number), device(number + 1)]))), ("x",))
         spec = PartitionSpec("x") if shape[0] % 2 == 0 else PartitionSpec()
         return jax.device_put(value, NamedSharding(mesh, spec))
     if place == 5:
@@ -188,6 +207,7 @@ def run(seed):
     kwargs = {"extra": leaf(rng, sizes[0], 0, np.int32, may_commit)} if rng.random() < 0.2 else {}
     row, closed_over = row_function(rng, sizes, 0), jnp.arange(3.0)
     uses_key, scale = rng.random() < 0.2, rng.choice([2, 3])
+    reduces_unmapped = rng.random() < 0.3
 
     def body(scale, x, *rest, **kwargs):
         leaves = jax.tree_util.tree_leaves((rest, kwargs))
@@ -196,14 +216,17 @@ def run(seed):
             v = v + jnp.sum(value).astype(np.float32) * weight / 8
         if uses_key:
             v = v + jax.random.uniform(jax.random.fold_in(jax.random.key(1), lax.axis_index("i")))
-        return row(v), {"same": x + 1, "rest": leaves[:1], "none": None}
+        y = row(v)
+        unmapped = lax.pmean(y, "i") if reduces_unmapped else y
+        return y, {"same": x + 1, "rest": leaves[:1], "none": None}, unmapped
 
     donates = outer == "call" and rng.random() < 0.4
+    may_unmap = outer in ("call", "compile", "vmap")  # The legacy engine refuses it elsewhere.
     mapped = jax.pmap(
         body,
         "i",
         in_axes=(None, first_axis, *[axes for _, axes in others]),
-        out_axes=(0, rng.choice([0, 1] + [None] * (outer in ("call", "compile", "vmap")))),
+        out_axes=(0, rng.choice([0, 1] + [None] * may_unmap), None if may_unmap else 0),
         static_broadcasted_argnums=0,
         donate_argnums=(1,) * donates,
         devices=some_devices(math.prod(sizes), reverse=True) if rng.random() < 0.2 else None,
@@ -236,4 +259,7 @@ def run(seed):
         results.append(transformed(again))
     use = afterwards(rng, sizes[0])
     results += [use(results[0][0]), use(results[1][0])]
+    if outer in ("call", "compile"):  # Every device must go on from the first row's value.
+        spread = jax.pmap(jnp.add, in_axes=(None, 0))
+        results.append(spread(results[0][2] * 2, np.zeros((2, 3), np.float32)))
     return [np.asarray(value) for value in jax.tree_util.tree_leaves(results)]

@@ -118,3 +118,23 @@ def test_groups_of_an_outer_axis_work_where_only_the_inner_one_is_packed(collect
 
     x = ramp(4, 2, 2)
     assert_close(packed(pmap(body))(x), pmap(pmap(body), "i")(x))
+
+
+@pytest.mark.parametrize(("on", "k"), [(1, None), (1, 1), (2, None), (4, None)])
+def test_a_callback_in_a_nest_runs_as_often_as_with_a_device_for_each_row(on, k):
+    seen = []
+
+    def noting(level, inner):
+        def note():
+            jax.debug.callback(lambda: seen.append(level))
+
+        def body(v):
+            lax.cond(v.sum() > 0, note, lambda: None)
+            return inner(v)
+
+        return body
+
+    nest = noting("outer", pmap(noting("middle", pmap(noting("inner", identity)))))
+    jax.block_until_ready(packed(nest, on, rows_at_once=k)(ramp(2, 1, 3)))
+    jax.effects_barrier()
+    assert [seen.count(level) for level in ("outer", "middle", "inner")] == [6, 6, 6]

@@ -83,6 +83,9 @@ BODIES = {
     "by platform": lambda n: lax.platform_dependent(
         n, cpu=lambda n: halvings(n + 1) + lax.psum(n, "i"), default=abs
     ),
+    "loop on a callback": lambda n: halvings(jax.pure_callback(lambda v: v + 1, n, n)),
+    "composite": lax.composite(lambda n: n + lax.psum(n, "i"), "tests.total"),
+    "custom_vmap around a sum": custom_vmap(lambda n: n + lax.psum(n, "i")),
     "custom_vmap": with_a_rule,
     "unknown primitive": stranger_p.bind,
     "ragged_dot": lambda n: lax.ragged_dot(ramp(4, 2) * n, ramp(2, 2, 3), jnp.array([1, 3])),
@@ -91,9 +94,11 @@ BODIES = {
 }
 
 
+@pytest.mark.parametrize("rows_at_once", [None, 2])
 @pytest.mark.parametrize("body", BODIES.values(), ids=BODIES)
-def test_the_answer_is_that_of_a_device_for_each_row(body):
-    shared = pmap(body, "i", devices=jax.devices()[:3], oversubscribe=True)
+def test_the_answer_is_that_of_a_device_for_each_row(body, rows_at_once):
+    options = {"oversubscribe": True, "rows_at_once": rows_at_once}
+    shared = pmap(body, "i", devices=jax.devices()[:3], **options)
     assert_close(shared(N), pmap(body, "i")(N))
 
 

@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 from pmap_compat import pmap
+from pmap_compat._map.placement import memory
 from tests.support import assert_close, needs_our_engine, ramp
 
 pytestmark = needs_our_engine
@@ -155,3 +156,35 @@ def test_the_program_does_not_grow_with_the_rows():
 def test_a_bad_limit_is_refused(k, kind):
     with pytest.raises(kind, match="`rows_at_once` must be"):
         pmap(work, rows_at_once=k)
+
+
+@pytest.fixture
+def host_with(monkeypatch):
+    return lambda size: monkeypatch.setattr(memory, "_host_bytes", lambda: size)
+
+
+def test_by_default_small_rows_run_together_and_large_ones_take_turns(host_with):
+    host_with(2**26)
+    step = in_turns(STEPS["plain"], None, oversubscribe=True)
+    assert "stablehlo.while" not in step.lower(*shapes(256, 8, 16)).as_text()
+    large = shapes(64, 4096, 16)
+    one_row = temporary_bytes(in_turns(STEPS["plain"]), *large)
+    assert 1.5 * one_row < temporary_bytes(step, *large) < 2**24
+
+
+def test_the_compiler_overrules_an_estimate_that_is_too_low(host_with, monkeypatch):
+    host_with(2**24)
+    monkeypatch.setattr(memory, "_peak_bytes", lambda jaxpr: 1)
+    step = in_turns(STEPS["plain"], None, oversubscribe=True)
+    step(*(np.zeros(x.shape, x.dtype) for x in shapes(8, 4096, 16)))
+    (program,) = step._calls.programs
+    assert program.compiled.memory_analysis().temp_size_in_bytes < 2**23
+
+
+@pytest.mark.parametrize(("k", "hint"), [(None, "one at a time"), (2, "rows_at_once=1")])
+def test_running_out_of_memory_says_what_is_left_to_try(k, hint):
+    def petabytes(v):
+        return jnp.full((2**24, 2**24), v[0])
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"(?s)2 rows.*{hint}.*MiB.*in_axes=None"):
+        in_turns(petabytes, k, oversubscribe=True)(ramp(2, 1))
