@@ -207,7 +207,7 @@ def run(seed):
     kwargs = {"extra": leaf(rng, sizes[0], 0, np.int32, may_commit)} if rng.random() < 0.2 else {}
     row, closed_over = row_function(rng, sizes, 0), jnp.arange(3.0)
     uses_key, scale = rng.random() < 0.2, rng.choice([2, 3])
-    reduces_unmapped = rng.random() < 0.3
+    reduces_unmapped, reverses = rng.random() < 0.3, rng.random() < 0.2
 
     def body(scale, x, *rest, **kwargs):
         leaves = jax.tree_util.tree_leaves((rest, kwargs))
@@ -229,7 +229,7 @@ def run(seed):
         out_axes=(0, rng.choice([0, 1] + [None] * may_unmap), None if may_unmap else 0),
         static_broadcasted_argnums=0,
         donate_argnums=(1,) * donates,
-        devices=some_devices(math.prod(sizes), reverse=True) if rng.random() < 0.2 else None,
+        devices=some_devices(math.prod(sizes), reverse=True) if reverses else None,
     )
     rest = [tree for tree, _ in others]
 
@@ -259,7 +259,9 @@ def run(seed):
         results.append(transformed(again))
     use = afterwards(rng, sizes[0])
     results += [use(results[0][0]), use(results[1][0])]
-    if outer in ("call", "compile"):  # Every device must go on from the first row's value.
+    # Every device must go on from the first row's value. The legacy engine showed that one, but
+    # computed with the first device's.
+    if outer in ("call", "compile") and not reverses:
         spread = jax.pmap(jnp.add, in_axes=(None, 0))
         results.append(spread(results[0][2] * 2, np.zeros((2, 3), np.float32)))
     return [np.asarray(value) for value in jax.tree_util.tree_leaves(results)]

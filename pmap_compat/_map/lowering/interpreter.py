@@ -128,7 +128,7 @@ def _apply(equation: Equation, operands: list[Value], scope: Scope) -> Sequence[
     if operations.axis_names(equation):
         return collectives.apply(equation, operands, scope)
     if name in operations.PLACEMENTS:  # A row stays on its device, as it did in the legacy engine.
-        return list(map(_in_memory_of, equation.outvars, operands))
+        return [in_memory(x, _memory_space(v.aval)) for x, v in zip(operands, equation.outvars)]
     if (rule := control_flow.rule_for(equation)) is not None:
         return rule(
             equation, operands, scope, evaluate if control_flow.is_call(equation) else _region
@@ -143,12 +143,13 @@ def _apply(equation: Equation, operands: list[Value], scope: Scope) -> Sequence[
     return tracing.rebind(primitive, operands, rewritten)
 
 
-def _in_memory_of(result: Var, x: Value) -> Value:
-    """All that is left of a placement is its move between a device's memory and the host's."""
-    wanted = getattr(result.aval, "memory_space", None)
-    return (
-        x if wanted == getattr(jax.typeof(x), "memory_space", None) else jax.device_put(x, wanted)
-    )
+def in_memory(x: Value, space: jax.memory.Space) -> Value:
+    """`x` in its device's own memory, or offloaded to the host's."""
+    return x if _memory_space(jax.typeof(x)) == space else jax.device_put(x, space)
+
+
+def _memory_space(aval: Aval) -> jax.memory.Space:
+    return getattr(aval, "memory_space", jax.memory.Space.Device)  # A token has none.
 
 
 def _call_for_missing_devices(equation: Equation, operands: Sequence[Value], scope: Scope) -> None:
