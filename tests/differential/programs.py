@@ -71,8 +71,13 @@ def weakly_typed(rng, sizes):
     """A collective of a weakly typed value. Its type shows in what it does to an int8."""
     name = rng.choice(NAMES[: len(sizes)])
     apply = rng.choice(
-        [lax.psum, lax.pmax, lax.pmin, lambda n, name: lax.all_gather(n, name)[0]]
-        + [lambda n, name: lax.ppermute(n, name, [(0, 0)])]
+        [
+            lax.psum,
+            lax.pmax,
+            lax.pmin,
+            lambda n, name: lax.all_gather(n, name)[0],
+            lambda n, name: lax.ppermute(n, name, [(0, 0)]),
+        ]
     )
 
     def scaled(v):

@@ -60,7 +60,7 @@ def solved(n):
     return lax.custom_linear_solve(matvec, n * 1.0, iterate)
 
 
-with_a_rule = custom_vmap(lambda n: n + 1)
+with_a_rule = custom_vmap(lambda n: n + lax.psum(n, "i"))
 with_a_rule.def_vmap(lambda size, is_batched, n: (n * 0, True))
 stranger_p = Primitive("stranger")
 stranger_p.def_abstract_eval(lambda aval: aval)
@@ -85,7 +85,6 @@ BODIES = {
     ),
     "loop on a callback": lambda n: halvings(jax.pure_callback(lambda v: v + 1, n, n)),
     "composite": lax.composite(lambda n: n + lax.psum(n, "i"), "tests.total"),
-    "custom_vmap around a sum": custom_vmap(lambda n: n + lax.psum(n, "i")),
     "custom_vmap": with_a_rule,
     "unknown primitive": stranger_p.bind,
     "ragged_dot": lambda n: lax.ragged_dot(ramp(4, 2) * n, ramp(2, 2, 3), jnp.array([1, 3])),
