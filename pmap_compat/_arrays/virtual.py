@@ -7,6 +7,7 @@ of a stand-in really are.
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -46,6 +47,9 @@ class VirtualDevice:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return VirtualDevice, (self.id, self.home)
+
+    def __str__(self) -> str:  # Libraries read the id from it.
+        return re.sub(r"\d+", str(self.id), str(self.home), count=1)
 
     def __repr__(self) -> str:
         return f"VirtualDevice(id={self.id}, on={self.home})"

@@ -48,7 +48,13 @@ def counts_and_lists():
     lists = jax.devices(), jax.local_devices(), jax.devices("cpu"), client.local_devices()
     counts = jax.device_count(), jax.local_device_count(), client.device_count()
     last = jax.devices()[-1]
-    facts = last.platform, last.device_kind, last.process_index, isinstance(last, jax.Device)
+    facts = (
+        str(last),
+        last.platform,
+        last.device_kind,
+        last.process_index,
+        isinstance(last, jax.Device),
+    )
     return [[d.id for d in devices] for devices in lists], counts, len(set(jax.devices())), facts
 
 
@@ -198,6 +204,7 @@ def shard_map_of_a_training_step():
 def shard_map_collectives_on_two_axes():
     def f(x, scale):
         both = "y", "x"
+        scale += len(jax.sharding.get_abstract_mesh().manual_axes)
         return [
             lax.psum(x, "y") * scale + lax.axis_index(both) + lax.axis_size(both),
             lax.all_gather(x, both, tiled=True),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import math
 import re
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import shard_map as experimental
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from pmap_compat._arrays.layout import axis_names, is_virtual_mesh
 from pmap_compat._jax import tracing, weak_types
@@ -23,12 +24,15 @@ from pmap_compat._jax.types import Equation, Jaxpr, PyTree, Value
 from pmap_compat._map import pmap
 from pmap_compat._patch.entry_points import replace_everywhere
 from pmap_compat._patch.ledger import Ledger
+from pmap_compat._patch.virtual_devices.view import program_asks
 
 _DERIVATIVE = re.compile(r"\b(jvp|transpose)\(")  # as an equation's name stack shows it
+# What `jax.sharding.get_abstract_mesh` gives in the function that is being traced, if there is one.
+_inner_mesh: contextvars.ContextVar[Any] = contextvars.ContextVar("inner_mesh", default=None)
 
 
 def serve(ledger: Ledger) -> None:
-    stock = jax.shard_map
+    stock, stock_mesh = jax.shard_map, jax.sharding.get_abstract_mesh
 
     @functools.wraps(stock)
     def shard_map(f: Any = None, /, **options: Any) -> Any:
@@ -36,7 +40,12 @@ def serve(ledger: Ledger) -> None:
             return stock(f, **options)
         return functools.partial(shard_map, **options) if f is None else _over_rows(f, **options)
 
-    replace_everywhere({stock: shard_map}, ledger)
+    @functools.wraps(stock_mesh)
+    def get_abstract_mesh() -> Any:
+        mesh = _inner_mesh.get()
+        return mesh if mesh is not None and program_asks() else stock_mesh()
+
+    replace_everywhere({stock: shard_map, stock_mesh: get_abstract_mesh}, ledger)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         older = experimental.shard_map
@@ -70,6 +79,7 @@ def _over_rows(
         raise _refusal("leaving out `in_specs`", "Pass them")
     if axis_names and set(axis_names) != set(mesh.axis_names):
         raise _refusal("mapping over only some of the mesh's axes", "Leave out `axis_names`")
+    manual = (AxisType.Manual,) * len(mesh.axis_names)
 
     @functools.wraps(f)
     def mapped(*args: PyTree) -> PyTree:
@@ -79,16 +89,20 @@ def _over_rows(
         split = {i: spec for i, spec in enumerate(specs) if spec is not None}
         primitives: set[str] = set()
 
-        def on_one_device(_: Value, blocks: dict[int, Value]) -> PyTree:
+        def shard_map_body(_: Value, blocks: dict[int, Value]) -> PyTree:
             def call() -> PyTree:
-                return f(*structure.unflatten([blocks.get(i, x) for i, x in enumerate(leaves)]))
+                token = _inner_mesh.set(AbstractMesh(mesh.axis_sizes, mesh.axis_names, manual))
+                try:
+                    return f(*structure.unflatten([blocks.get(i, x) for i, x in enumerate(leaves)]))
+                finally:
+                    _inner_mesh.reset(token)
 
             jaxpr, shapes = jax.make_jaxpr(call, return_shape=True)()
             _refuse_what_pmap_does_otherwise(jaxpr.jaxpr, mesh, check_vma)
             primitives.update(equation.primitive.name for equation in _equations(jaxpr.jaxpr))
             return jax.tree.structure(shapes).unflatten(jax.extend.core.jaxpr_as_fun(jaxpr)())
 
-        nest: Any = on_one_device
+        nest: Any = shard_map_body
         for name in reversed(mesh.axis_names):
             axes = {i: 0 if name in _names(spec) else None for i, spec in split.items()}
             devices = list(mesh.devices.flat) if name == mesh.axis_names[0] else None

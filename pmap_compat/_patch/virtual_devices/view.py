@@ -27,12 +27,13 @@ _SEE_REAL_DEVICES = (
 # These only pass a question on, so it counts as their caller's.
 _GO_BETWEENS = (
     *("jax._src.tree.", "jax._src.tree_util.", "functools."),
-    *("pmap_compat._patch.older.", "pmap_compat._patch.ledger.", f"{__name__}."),
+    *("pmap_compat._patch.older.", "pmap_compat._patch.ledger."),
 )
 
 
-def _program_asks() -> bool:
-    frame: FrameType | None = sys._getframe(1)
+def program_asks() -> bool:
+    """Whether the function that calls this was called by the program or its libraries."""
+    frame: FrameType | None = sys._getframe(2)
     while frame and (module := f"{frame.f_globals.get('__name__')}.").startswith(_GO_BETWEENS):
         frame = frame.f_back
     return not (frame and module.startswith(_SEE_REAL_DEVICES))
@@ -51,7 +52,7 @@ def _listings(owner: Any) -> dict[Any, Callable[..., Any]]:
     def replacement(stock: Any, lister: Any, finish: Callable[[list[Device]], Any]) -> Any:
         @functools.wraps(stock)
         def shown(*args: Any, **kwargs: Any) -> Any:
-            if not _program_asks():
+            if not program_asks():
                 return stock(*args, **kwargs)
             return finish(virtual.shown(lister(*args, **kwargs)))
 
@@ -85,7 +86,7 @@ def _viewer(
     """`read` for the program's questions about an array on virtual devices, and else `stock`."""
 
     def view(x: Value, *args: Any, **kwargs: Any) -> Any:
-        if unfolded(sharding := real(x)) is None or not _program_asks():
+        if unfolded(sharding := real(x)) is None or not program_asks():
             return stock(x, *args, **kwargs)
         return read(x, seen_sharding(sharding, x.shape), *args, **kwargs)
 

@@ -16,7 +16,7 @@ def activate_from_environment() -> None:
     settings, undo = Settings.inherited(), ExitStack()
     if settings.install:
         hint_at_exit()
-    _install(settings)  # for good: daemon threads and finalizers need the shim too
+    _install(settings)  # never undone, since daemon threads and finalizers need the shim too
     _watch(settings, undo)
     atexit.register(undo.close)  # registered early, so it runs after the program's handlers
 

@@ -1,4 +1,4 @@
-"""Run the program in a new interpreter, and end as it did."""
+"""Run the program in a new interpreter, pass signals on to it, and end as it did."""
 
 from __future__ import annotations
 
@@ -8,14 +8,27 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
-
-from pmap_compat._tools.launch.signals import witness
 
 _RELAYED = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _STOPPING = ("SIGINT", "SIGTERM")
 _GRACE = 0.1  # seconds, for a sender that signals the processes of a job one by one
+# It keeps the signals blocked, and says on request whether one came in the last second.
+_WITNESS = """
+import os, select, signal, time
+seen = {}
+while True:
+    asked = select.select([0], [], [], 0.5)[0]
+    for number in signal.sigpending():
+        seen[signal.sigwait([number])] = time.monotonic()
+    if asked:
+        question = os.read(0, 1)
+        if not question:
+            break
+        recent = question[0] in seen and time.monotonic() - seen.pop(question[0]) < 1
+        os.write(1, b"y" if recent else b"n")
+"""
 
 
 class Outcome(NamedTuple):
@@ -72,13 +85,51 @@ def supervise(program: Sequence[str], variables: Mapping[str, str]) -> Outcome:
     numbers = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
     with contextlib.ExitStack() as undo:
         if os.name == "posix":
-            went_to_job = undo.enter_context(witness(numbers, program))
+            went_to_job = undo.enter_context(_witness(numbers, program))
         for number in numbers:
             undo.callback(signal.signal, number, signal.signal(number, relay))
         child = subprocess.Popen(_command(program), env=_environment(variables), close_fds=False)
         for number in early:
             child.send_signal(number)
         return Outcome(child.wait(), stopped_by)
+
+
+@contextlib.contextmanager
+def _witness(numbers: Collection[int], program: Sequence[str]) -> Iterator[Callable[[int], bool]]:
+    """Yield a function that tells whether a signal that has just come went to the whole job.
+
+    Ctrl-C, `timeout` and batch schedulers signal every process of a job, and nothing in a signal
+    says who else got it. So an idle process runs beside the program. If that got the signal, the
+    program got it too, and must not be sent another.
+    """
+    # It has the program's arguments, so that `pkill -f` matches both processes or neither.
+    command = [sys.executable, "-I", "-S", "-c", _WITNESS, *program]
+    with _blocked(numbers):
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        )
+
+    def saw(number: int) -> bool:
+        assert process.stdin and process.stdout
+        with _blocked(numbers), contextlib.suppress(BrokenPipeError):
+            os.write(process.stdin.fileno(), bytes([number]))
+            return os.read(process.stdout.fileno(), 1) == b"y"
+        return False
+
+    with process:
+        try:
+            yield saw
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def _blocked(numbers: Collection[int]) -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextlib.contextmanager

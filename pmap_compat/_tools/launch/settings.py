@@ -36,7 +36,7 @@ class Settings(NamedTuple):
         return cls(**{name: fields[name] for name in cls._fields if name in fields})
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
-        """The variables that pass these settings on. An outer launcher goes on listening."""
+        """The variables that pass these settings on. Those of an outer launcher stay."""
         outer = self.inherited()
         installed = outer if self.install else Settings()
         merged = self._replace(
