@@ -160,6 +160,7 @@ def is_row_sharding(sharding: Sharding) -> bool:
 @device_cache
 def real_sharding(sharding: Sharding) -> Sharding:
     """Where an array really lies if the program puts it under `sharding`."""
+    mesh: Any
     if buffers.is_single_device_sharding(sharding) and virtual.has_virtual(sharding.device_set):
         mesh, spec = Mesh(list(sharding.device_set), (_ONE_DEVICE,)), PartitionSpec()
     elif isinstance(sharding, NamedSharding) and is_virtual_mesh(sharding.mesh):

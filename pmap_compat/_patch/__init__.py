@@ -167,7 +167,7 @@ class _Group:
             from pmap_compat._patch import virtual_devices
 
             self._ledgers.append(Ledger())
-            virtual_devices.show(*self.arguments, self._ledgers[-1])
+            virtual_devices.show(self.arguments[0], self._ledgers[-1])
             return
         if _jax.LEGACY_ENGINE_IS_DEFAULT and self.name != "written_for":
             return

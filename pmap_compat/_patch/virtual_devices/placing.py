@@ -44,13 +44,14 @@ def translate(ledger: Ledger) -> None:
     }
     for creator in (getattr(jnp, name) for name in _CREATORS.split()):
         replacements[creator] = _translating(creator)
-    for stock, wrapper in (
-        (jax.make_mesh, _make_mesh),
-        (mesh_utils.create_device_mesh, _create_device_mesh),
-        (jax.make_array_from_callback, _from_callback),
-        (jax.make_array_from_single_device_arrays, _from_single_device_arrays),
-        (jax.set_mesh, _refuse_as_context),
-    ):
+    wrappers: dict[Any, Callable[..., Any]] = {
+        jax.make_mesh: _make_mesh,
+        mesh_utils.create_device_mesh: _create_device_mesh,
+        jax.make_array_from_callback: _from_callback,
+        jax.make_array_from_single_device_arrays: _from_single_device_arrays,
+        jax.set_mesh: _refuse_as_context,
+    }
+    for stock, wrapper in wrappers.items():
         replacements[stock] = functools.wraps(stock, updated=())(functools.partial(wrapper, stock))
     replace_everywhere(replacements, ledger)
 
@@ -186,7 +187,8 @@ def _seen_device(x: jax.Array) -> Device | None:
 def _assembled(shape: Any, place: Any, indices: Sequence[Any], parts: Sequence[Value]) -> jax.Array:
     """One array from the data of each virtual device. It is put together on the host."""
     held = jax.device_get(list(parts))
-    whole, first = np.empty(shape, np.result_type(held[0])), {}
+    whole = np.empty(shape, np.result_type(held[0]))
+    first: dict[tuple[range, ...], np.ndarray] = {}
     for index, part in zip(indices, map(np.asarray, held)):
         if (part.shape, part.dtype) != (whole[index].shape, whole.dtype):
             raise ValueError(

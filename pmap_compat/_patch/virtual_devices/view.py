@@ -56,6 +56,8 @@ def _listings(owner: Any) -> dict[Any, Callable[..., Any]]:
                 return stock(*args, **kwargs)
             return finish(virtual.shown(lister(*args, **kwargs)))
 
+        if hasattr(stock, "cache_clear"):  # JAX calls it as it exits.
+            vars(shown)["cache_clear"] = stock.cache_clear
         return shown
 
     # In one process, which is all that `virtual.shown` accepts, every device is local.
