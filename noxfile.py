@@ -18,6 +18,7 @@ nox.options.sessions = [
     "types",
     "tests",
     "plain",
+    "one_device",
     "older",
     "differential",
     "journeys",
@@ -25,24 +26,25 @@ nox.options.sessions = [
 ]
 
 ROOT = Path(__file__).parent.resolve()
-LEGACY = "0.7.2"
+LEGACY, OLDEST, NEWEST = "0.7.2", "0.10.2", "0.12.2"
 # Every release that has today's pmap engine.
 RELEASES = [
     *("0.8.0", "0.8.1", "0.8.2", "0.8.3", "0.9.0", "0.9.0.1", "0.9.1", "0.9.2"),
     *("0.10.0", "0.10.1", "0.10.2", "0.11.0", "0.11.1", "0.11.2", "0.12.0", "0.12.1", "0.12.2"),
 ]
 SHORT_SUITE = "tests/engine/test_any_backend.py", "tests/engine/test_beyond_legacy.py"
+CONFORMANCE = "tests/conformance", "tests/helpers"
 PLAIN = {"PMAP_COMPAT_PLAIN": "1"}
 FLAX = {
     LEGACY: ["flax==0.11.2", "optax==0.2.6", "orbax-checkpoint==0.11.25", "numpy==2.3.5"],
-    "0.12.2": ["flax==0.12.12", "optax==0.2.9", "orbax-checkpoint==0.12.13"],
+    NEWEST: ["flax==0.12.12", "optax==0.2.9", "orbax-checkpoint==0.12.13"],
 }
-FLAX["0.10.2"] = FLAX[LEGACY]
+FLAX[OLDEST] = FLAX[LEGACY]
 EXAMPLE = str(ROOT / "examples/legacy_classifier.py")
 LIBRARIES = {
-    "0.10.2": "flax==0.11.2 optax==0.2.6 brax==0.13.0 mujoco==3.3.6 mujoco-mjx==3.3.6 "
+    OLDEST: "flax==0.11.2 optax==0.2.6 brax==0.13.0 mujoco==3.3.6 mujoco-mjx==3.3.6 "
     "numpyro==0.19.0 orbax-checkpoint==0.11.25 numpy==2.3.5",
-    "0.12.2": "flax==0.12.12 optax==0.2.9 brax==0.14.2 numpyro==0.22.0 orbax-checkpoint==0.12.13",
+    NEWEST: "flax==0.12.12 optax==0.2.9 brax==0.14.2 numpyro==0.22.0 orbax-checkpoint==0.12.13",
 }
 
 
@@ -93,13 +95,13 @@ def lint(session: nox.Session) -> None:
 @nox.session(python=python(12))
 def types(session: nox.Session) -> None:
     """Run mypy on the package."""
-    install(session, "0.12.2", "mypy==2.5.0")
+    install(session, NEWEST, "mypy==2.5.0")
     session.run("mypy")
     session.run("mypy", "tests/project/typed_use.py")  # what users' type checkers must catch
 
 
 @nox.session
-@on_jax("0.10.2", "0.12.2")
+@on_jax(OLDEST, NEWEST)
 def tests(session: nox.Session, jax: str) -> None:
     """Run the whole suite."""
     install(session, jax)
@@ -109,7 +111,7 @@ def tests(session: nox.Session, jax: str) -> None:
 @nox.session(python=python(12))
 def quick(session: nox.Session) -> None:
     """Run the core of the suite on one JAX, in under two minutes."""
-    install(session, "0.12.2")
+    install(session, NEWEST)
     pytest(
         session,
         "tests/conformance",
@@ -120,11 +122,31 @@ def quick(session: nox.Session) -> None:
 
 
 @nox.session
-@on_jax("0.10.2", "0.12.2")
+@on_jax(OLDEST, NEWEST)
 def plain(session: nox.Session, jax: str) -> None:
     """Run the conformance tests with every extra switched off."""
     install(session, jax)
-    pytest(session, "tests/conformance", "tests/helpers", env=PLAIN)
+    pytest(session, *CONFORMANCE, env=PLAIN)
+
+
+@nox.session(python=python(12))
+def one_device(session: nox.Session) -> None:
+    """Run the conformance tests on one real device, as eight virtual ones."""
+    install(session, NEWEST)
+    env = {"XLA_FLAGS": "--xla_force_host_platform_device_count=1"}
+    pytest(session, *CONFORMANCE, "--pmap-virtual-devices=8", env=env)
+
+
+@nox.session(python=python(12))
+def accelerator(session: nox.Session) -> None:
+    """Test and measure on a GPU or a TPU. Name JAX's extra for it: `-- cuda13`, or `-- tpu`."""
+    if len(session.posargs) != 1:
+        session.error("name JAX's extra for your accelerator, as in `nox -s accelerator -- cuda13`")
+    session.install("-e", ".[test]", f"jax[{session.posargs[0]}]=={NEWEST}")
+    env = {"JAX_PLATFORMS": session.posargs[0].partition("-")[0].rstrip("0123456789")}
+    exact = {**env, "JAX_DEFAULT_MATMUL_PRECISION": "highest"}  # The tests allow no TF32 rounding.
+    session.run("python", "-m", "pytest", "-q", *CONFORMANCE, "--pmap-virtual-devices=8", env=exact)
+    session.run("python", "-m", "benchmarks.turns", env=env)
 
 
 @nox.session
@@ -160,7 +182,7 @@ def newest(session: nox.Session) -> None:
 
 
 @nox.session
-@on_jax("0.10.2", "0.12.2")
+@on_jax(OLDEST, NEWEST)
 def differential(session: nox.Session, jax: str) -> None:
     """Compare the example and random programs with the legacy engine (`-- --count 5000`)."""
     install(session, jax)
@@ -170,16 +192,16 @@ def differential(session: nox.Session, jax: str) -> None:
         session.run(legacy, "-m", "pmap_compat", "record", *arguments, external=True)
         session.run("pmap-compat", "compare", *arguments)
     compare = "python", "-m", "tests.differential.compare", "--legacy", legacy
-    devices = "8" if jax == "0.12.2" else "3"  # The two sessions share the work.
+    way = "extras" if jax == NEWEST else "plain"  # The two sessions share the work.
     for family, count in (("programs", "15"), ("stories", "30"), ("clusters", "8")):
-        options = "--family", family, "--count", count, "--devices", devices
+        options = "--family", family, "--count", count, "--ways", way
         session.run(*compare, *options, *session.posargs)
 
 
 @nox.session(python=python(11))
 def journeys(session: nox.Session) -> None:
     """Take three programs off pmap by MIGRATION.md, against baselines from the legacy engine."""
-    install(session, "0.10.2", *FLAX["0.10.2"])
+    install(session, OLDEST, *FLAX[OLDEST])
     legacy = legacy_python(session, *FLAX[LEGACY])
     # With fewer threads, a plain jit loop that runs ahead can deadlock this JAX on CPUs.
     env = {"LEGACY_PYTHON": legacy, "PJRT_NPROC": "16"}
@@ -192,7 +214,7 @@ def tpu(session: nox.Session) -> None:
     isolated = "unshare", "--net", "--map-root-user"
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
         session.skip("libtpu may look for a metadata server, and `unshare --net` is refused")
-    install(session, "0.12.2", "libtpu==0.0.53.*")
+    install(session, NEWEST, "libtpu==0.0.53.*")
     command = "python", "-m", "pytest", "-qs", "tests/accelerators/tpu.py"
     session.run(*isolated, *command, env={"JAX_PLATFORMS": "cpu"}, external=True)
 
@@ -250,12 +272,12 @@ def fuzz(session: nox.Session) -> None:
 
 
 @nox.session
-@on_jax("0.10.2", "0.12.2")
+@on_jax(OLDEST, NEWEST)
 def benchmark(session: nox.Session, jax: str) -> None:
     """Measure speed, memory, growth and several processes; results go to build/benchmarks."""
     install(session, jax, "matplotlib", *FLAX[jax])
     options = "--legacy", legacy_python(session, *FLAX[LEGACY]), "--out", "build/benchmarks"
     session.run("python", "-m", "benchmarks.speed", *options, *session.posargs)
-    on_the_newest = ("extras", "memory", "growth", "as_pmap") if jax == "0.12.2" else ()
+    on_the_newest = ("extras", "memory", "growth", "as_pmap") if jax == NEWEST else ()
     for module in ("processes", *on_the_newest):
         session.run("python", "-m", f"benchmarks.{module}")
