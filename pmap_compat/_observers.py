@@ -58,6 +58,14 @@ def _through(
     return observer(map, proceed, args, kwargs)
 
 
+watch_again: list[Callable[[Any, Map], Any]] = []  # set by the tool that wraps JAX's own pmap
+
+
+def unpickled(function: Any, map: Map) -> Any:
+    """Load a function that was watched when it was pickled. Pickles name this, and `Map`."""
+    return watch_again[-1](function, map) if watch_again else function
+
+
 def caller() -> tuple[str, int]:
     """The file and line of the nearest frame outside this package."""
     frame = sys._getframe()

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from pmap_compat._tools.compare.capture import capture, describe, pack, walk
+from pmap_compat._tools.compare.capture import capture, describe, walk
+from pmap_compat._tools.compare.comparator import unequal_row
+from pmap_compat._tools.compare.leaves import Difference, differences
 from pmap_compat._tools.compare.model import Node, Tolerance
-from pmap_compat._tools.compare.render import difference_lines
-from pmap_compat._tools.compare.values import Difference, differences
+from pmap_compat._tools.compare.report import difference_lines
 from pmap_compat._tools.trace.reading import to_host
 
 __all__ = ["assert_replicated", "assert_runs_agree", "assert_trees_agree"]
@@ -45,15 +45,15 @@ def assert_replicated(tree: Any, *, axis: int = 0, rtol: float = 0.0, atol: floa
     for path, leaf in leaves:
         if (numbers := to_host(leaf)) is None:
             raise TypeError(f"{path} is a {type(leaf).__name__}, not an array; leave it out")
-        dtype, values = numbers
+        values = numbers[1]
         rank = np.ndim(leaf)  # `values` has one more axis for the words of a key
         if not -rank <= axis < rank:
             found.append(Difference(path, "shape", f"shape {np.shape(leaf)} has no axis {axis}"))
         elif getattr(leaf, "is_fully_addressable", True):
-            found += _unequal_row(path, dtype, np.moveaxis(values, axis % rank, 0), tolerance)
+            found += _unequal_row(path, np.moveaxis(values, axis % rank, 0), tolerance)
         else:  # `values` is a stack of the local shards
             rows = np.concatenate(np.moveaxis(values, axis % rank + 1, 1))
-            found += _unequal_row(path, dtype, rows, tolerance)
+            found += _unequal_row(path, rows, tolerance)
     _fail_on(found, f"the tree is not replicated along axis {axis}")
 
 
@@ -62,8 +62,8 @@ def assert_trees_agree(
 ) -> None:
     """Assert that two pytrees agree in structure, shape, dtype and values, wherever they live.
 
-    The rule and the default tolerances are those of `pmap-compat compare`, applied to every
-    element.
+    Every element is held to `abs(actual - expected) <= atol + rtol * abs(expected)` by the
+    comparator of `pmap-compat compare`. Values in hand have no call whose noise could be measured.
 
     Args:
       expected: The pytree to trust.
@@ -141,14 +141,10 @@ def _snapshot(tree: Any) -> tuple[Node, ...]:
     return nodes
 
 
-def _unequal_row(path: str, dtype: str, rows: np.ndarray, tolerance: Tolerance) -> list[Difference]:
-    nodes = ([Node(path, dtype, pack(row, None))] for row in rows)
-    first = next(nodes, [])
-    for number, row in enumerate(nodes, 1):
-        for difference in differences(first, row, tolerance):
-            detail = f"row {number} differs from row 0: {difference.detail}"
-            return [dataclasses.replace(difference, detail=detail)]
-    return []
+def _unequal_row(path: str, rows: np.ndarray, tolerance: Tolerance) -> list[Difference]:
+    if (found := unequal_row(rows, tolerance)) is None:
+        return []
+    return [Difference(path, "values", f"row {found[0]} differs from row 0: {found[1]}")]
 
 
 def _check(

@@ -56,7 +56,7 @@ def test_a_change_of_one_percent_is_traced_to_its_call_and_leaf(recorded):
 @pytest.mark.parametrize(
     ("command", "source", "status", "message"),
     [
-        ("record", "pass", 1, "no top-level pmap call"),
+        ("record", "pass", 1, "no pmap call"),
         ("record", "raise SystemExit(5)", 5, "status 5, so no baseline was written"),
         ("compare", "import os; os._exit(0)", 1, "call 1 never came"),
         ("compare", "raise SystemExit(2)", 1, "exited with status 2"),

@@ -14,13 +14,13 @@ from pathlib import Path
 
 import pytest
 
-from pmap_compat._tools.compare import container
+from pmap_compat._tools.compare import file_format
 from pmap_compat._tools.compare.comparison import compare
-from pmap_compat._tools.compare.model import BaselineError, Tolerance
-from pmap_compat._tools.compare.render import comparison_json, comparison_text
+from pmap_compat._tools.compare.model import BaselineError, Terms
+from pmap_compat._tools.compare.report import comparison_json, comparison_text
 from tests.launch.commands import TIME_LIMIT, execute
 
-SAMPLE = Path(__file__).parent / "version_1" / "program.0.baseline"
+SAMPLES = sorted(Path(__file__).parent.glob("version_*/program.0.baseline"))
 CASES = int(os.environ.get("PMAP_COMPAT_FUZZ_CASES", "600"))
 SEED = int(os.environ.get("PMAP_COMPAT_FUZZ_SEED", "0"))
 SECONDS_PER_CASE, MEMORY = 10, 2**30
@@ -73,12 +73,12 @@ def try_case(case, data, original, path):
     damaged = (forge if is_forged else damage_bytes)(data, rng)
     path.write_bytes(damaged)
     try:
-        recording = container.read(path)
+        recording = file_format.read(path)
     except BaselineError as error:
         assert path.name in str(error)
         return "refused"
     assert is_forged or damaged == data
-    comparison = compare(recording, original, Tolerance())
+    comparison = compare([recording], original, Terms())
     comparison_text(comparison).encode()
     json.loads(comparison_json(comparison))
     return "read"
@@ -88,11 +88,12 @@ def main():
     import resource
 
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
-    data, original = SAMPLE.read_bytes(), container.read(SAMPLE)
+    samples = [(path.read_bytes(), file_format.read(path)) for path in SAMPLES]
     outcomes = collections.Counter()
     for case in range(CASES):
         faulthandler.dump_traceback_later(SECONDS_PER_CASE, exit=True)
         try:
+            data, original = samples[case // 3 % len(samples)]
             outcomes[try_case(case, data, original, Path("case.baseline"))] += 1
         except Exception as error:
             raise AssertionError(f"seed {SEED}, case {case}") from error

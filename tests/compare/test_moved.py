@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import pmap_compat
 from pmap_compat._tools.compare.folder import PROGRAM, Folder
-from pmap_compat._tools.compare.render import comparison_text
+from pmap_compat._tools.compare.report import comparison_text
 from tests.compare.watching import compare_with, record_then_compare, watch
 from tests.support import needs_our_engine, ramp
 
@@ -58,7 +58,7 @@ def test_a_right_move_agrees(baseline, replay):
         train_global(jax.jit(sharded(make_step()), donate_argnums=0))
 
     comparison = compare_with(baseline, program, replay=replay)
-    assert comparison.agrees and comparison.compared == 5, comparison_text(comparison)
+    assert comparison.agrees and comparison.compared == 6, comparison_text(comparison)
     assert "Followed to jit or shard_map: make_step.<locals>.step" in comparison_text(comparison)
 
 
@@ -73,7 +73,7 @@ def test_so_does_one_behind_as_pmap_under_the_name_that_migrate_gives(baseline):
         train(step, np.ones((4, 3)), BATCH)
 
     comparison = compare_with(baseline, program)
-    assert comparison.agrees and comparison.compared == 5
+    assert comparison.agrees and comparison.compared == 6
 
 
 def first_key(key):
@@ -81,22 +81,22 @@ def first_key(key):
 
 
 MISTAKES = {
-    "a lost pmean": lambda: sharded(make_step(reduce=lambda x: x)),
-    "one key on all devices": lambda: sharded(make_step(pick=first_key)),
-    "a gradient n times too large": lambda: sharded(make_step(), check_vma=True),
+    "a lost pmean": (lambda: sharded(make_step(reduce=lambda x: x)), "have come apart"),
+    "one key on all devices": (lambda: sharded(make_step(pick=first_key)), "one key"),
+    "a gradient n times too large": (lambda: sharded(make_step(), check_vma=True), "a sum stands"),
 }
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_planted_mistake_is_caught_at_its_first_call(baseline, mistake):
-    comparison = compare_with(baseline, lambda: train_global(jax.jit(MISTAKES[mistake]())))
+    comparison = compare_with(baseline, lambda: train_global(jax.jit(MISTAKES[mistake][0]())))
     first = comparison.divergences[0]
     assert (first.number, first.inputs, [leaf.path for leaf in first.outputs]) == (
         1,
         [],
         ["out[0]"],
     )
-    assert "It has left pmap" in comparison_text(comparison)
+    assert MISTAKES[mistake][1] in comparison_text(comparison)
 
 
 def test_copies_that_differ_are_caught_though_the_first_is_right(baseline):
@@ -108,11 +108,60 @@ def test_copies_that_differ_are_caught_though_the_first_is_right(baseline):
     assert first.number == 1 and "at [3, 0]" in first.outputs[0].detail
 
 
-def test_a_jit_of_another_name_is_explained(baseline):
+def test_a_moved_function_is_followed_into_a_jit_of_another_name(baseline):
     def program():
         train_global(jax.jit(lambda *args: sharded(make_step())(*args)))
 
-    assert "inside another jit" in comparison_text(compare_with(baseline, program))
+    comparison = compare_with(baseline, program)
+    assert comparison.agrees and comparison.compared == 6, comparison_text(comparison)
+
+
+def test_other_arguments_are_named_as_that(baseline):
+    def program():
+        step = jax.jit(sharded(make_step()))
+        train_global(lambda w, x, key: step(w, np.tile(x, (2, 1)), key))
+
+    text = comparison_text(compare_with(baseline, program))
+    assert "call 1 ran with other arguments" in text and "never came" not in text
+
+
+class Env:
+    def reset(self, x):
+        return x + 1
+
+
+class Other:
+    def reset(self, x):
+        return x * 0
+
+
+def make_eval():
+    def step(w, x, key):
+        return w, x
+
+    return step
+
+
+@pytest.mark.parametrize("replay", [False, True])
+def test_a_method_of_the_same_name_is_not_followed(replay, tmp_path):
+    def program(transform):
+        reset = transform(Env().reset)
+        reset(ramp(4)), jax.jit(Other().reset)(ramp(4)), reset(ramp(4))
+
+    before, after = (
+        functools.partial(program, f) for f in (pmap_compat.pmap, lambda f: jax.jit(f))
+    )
+    assert record_then_compare(tmp_path, before, after, replay=replay).agrees
+
+
+def test_nor_is_a_local_function_of_the_same_name_and_a_function_can_retire(baseline):
+    def program():
+        train_global(jax.jit(make_eval()))
+
+    text = comparison_text(compare_with(baseline, program))
+    assert "call 1 never came" in text and "--ignore 'make_step.<locals>.step:*'" in text
+    retired = compare_with(baseline, program, ignore=["step:*"])
+    assert retired.divergences == [] and "nothing was compared" in retired.problems[0]
 
 
 def scale(x, factor=2):

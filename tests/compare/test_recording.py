@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import pmap_compat
-from pmap_compat._tools.compare import journal
 from pmap_compat._tools.compare.model import BaselineError
-from pmap_compat._tools.compare.render import comparison_json, comparison_text, omissions
+from pmap_compat._tools.compare.report import comparison_json, comparison_text, omissions
+from pmap_compat._tools.trace import spool, tap
 from tests.compare.watching import record_then_compare, watch
 from tests.launch.commands import needs_new_jax
 from tests.support import ROOT
@@ -60,14 +60,15 @@ def test_a_program_may_install_the_shim_itself():
     assert calls(watch(program)) == [("negate", 1)]
 
 
-def test_only_top_level_calls_are_stored_and_the_others_are_named():
+def test_a_map_with_no_values_is_stored_through_the_outer_call_or_else_named():
     def program():
         jax.grad(lambda x: pmap_compat.pmap(negate)(x).sum())(ROWS)
         pmap_compat.pmap(pmap_compat.pmap(double))(ROWS[None])
+        jax.vjp(pmap_compat.pmap(abs), ROWS)
 
     recording = watch(program)
-    assert calls(recording) == [("double", 1)]
-    assert omissions(recording) == ["calls under jit, grad or another transformation, of negate"]
+    assert calls(recording) == [("negate", 1), ("double", 1)]
+    assert omissions(recording) == ["calls of abs under a transformation that shows no values"]
 
 
 def test_a_watched_function_behaves_as_the_original():
@@ -116,15 +117,15 @@ def test_a_busy_lambda_does_not_hide_another():
         jax.pmap(lambda x: x + 1)(ROWS)
 
     recording = watch(program)
-    assert [number for _, number in calls(recording)] == [1, 2, 3, 4, 5, 51]
-    assert omissions(recording)[0].startswith("45 later calls")
+    assert [number for _, number in calls(recording)] == [1, 2, 3, 4, 5, 8, 16, 32, 50, 51]
+    assert omissions(recording)[0].startswith("41 calls: only counted")
 
 
 def test_a_failure_to_record_spares_the_program_and_voids_the_recording(monkeypatch, capsys):
     def full_disk(path, data):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(journal, "_append", full_disk)
+    monkeypatch.setattr(spool, "_append", full_disk)
     results = []
     with pytest.raises(BaselineError, match="could not be recorded"):
         watch(lambda: results.append(jax.pmap(negate)(ROWS)))
@@ -201,17 +202,17 @@ def in_threads(values, offset=0):
 def test_calls_from_threads_are_matched_in_any_order(tmp_path):
     forward, backward = range(20), range(19, -1, -1)
     same = record_then_compare(tmp_path, lambda: in_threads(forward), lambda: in_threads(backward))
-    assert same.agrees and same.compared == 5
+    assert same.agrees and same.compared == 8
 
     changed = record_then_compare(
         tmp_path, lambda: in_threads(forward), lambda: in_threads(backward, offset=1)
     )
-    assert [bool(entry.inputs) for entry in changed.divergences] == [False] * 5
+    assert [bool(entry.inputs) for entry in changed.divergences] == [False] * 8
 
     other_inputs = record_then_compare(
         tmp_path, lambda: in_threads(forward), lambda: in_threads(range(100, 120))
     )
-    assert [bool(entry.inputs) for entry in other_inputs.divergences] == [True] * 5
+    assert [bool(entry.inputs) for entry in other_inputs.divergences] == [True] * 8
 
 
 def test_jit_of_pmap_is_recorded_as_the_pmap(tmp_path):
@@ -230,8 +231,8 @@ def test_each_map_of_a_factory_has_a_quota_and_a_map_in_a_loop_has_one():
         test(ROWS)
 
     stored = calls(watch(program))
-    assert [n for name, n in stored if name != "negate"] == [1, 2, 3, 4, 5, 10]
-    assert [n for name, n in stored if name == "negate"] == [1, 2, 3, 4, 5]
+    assert [n for name, n in stored if name != "negate"] == [1, 2, 3, 4, 5, 8, 9, 10]
+    assert [n for name, n in stored if name == "negate"] == [1, 2, 3, 4, 5, 8, 9]
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["value"], meta_fields=["unit"])
@@ -265,6 +266,16 @@ def test_a_changed_static_field_of_a_result_is_a_difference(kind, tmp_path):
 
 
 @needs_new_jax
-def test_a_function_that_release_0_1_pickled_while_recording_loads():
-    mapped = pickle.loads((ROOT / "tests/compare/version_1/negation.pickle").read_bytes())
+@pytest.mark.parametrize("release", ["version_1", "version_2"])
+def test_a_function_that_an_earlier_release_pickled_while_recording_loads(release):
+    mapped = pickle.loads((ROOT / "tests/compare" / release / "negation.pickle").read_bytes())
     assert isinstance(mapped, pmap_compat.PmapFunction) and mapped(ROWS)[0, 0] == -1
+
+
+def test_a_pickle_of_a_wrapped_function_names_no_tool_and_is_watched_again():
+    def program():
+        stored = pickle.dumps(tap.observed(lambda fun: fun)(functools.partial(negate)))
+        assert b"_tools" not in stored
+        pickle.loads(stored)(ROWS)
+
+    assert calls(watch(program)) == [("negate", 1)]

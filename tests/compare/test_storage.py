@@ -9,20 +9,22 @@ import jax
 import numpy as np
 import pytest
 
-from pmap_compat._tools.compare import container
-from pmap_compat._tools.compare.comparison import compare, part_for
+from pmap_compat._tools.compare import file_format
+from pmap_compat._tools.compare.comparison import compare
 from pmap_compat._tools.compare.folder import PROGRAM, Folder
-from pmap_compat._tools.compare.model import BaselineError, Tolerance
-from pmap_compat._tools.compare.task import Task
+from pmap_compat._tools.compare.model import EXACT, BaselineError, Terms
+from pmap_compat._tools.compare.report import comparison_text
 from tests.compare.version_1 import program
-from tests.compare.watching import watch
+from tests.compare.version_2 import program as program_2
+from tests.compare.version_3 import program as program_3
+from tests.compare.watching import compare_with, watch
 
 SAMPLE = Path(program.__file__).with_name("program.0.baseline")
 
 
 @pytest.fixture(scope="module")
 def sample():
-    return container.read(SAMPLE)
+    return file_format.read(SAMPLE)
 
 
 def as_process(recording, process, count):
@@ -36,16 +38,34 @@ def as_process(recording, process, count):
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="the sample has two rows")
 def test_the_version_1_sample_agrees_with_a_run_of_today(sample):
-    run = watch(program.main, Task(sample.limits))
-    comparison = compare(sample, run, Tolerance(0, 0))
+    comparison = compare_with(SAMPLE.parent, program.main, tolerance=EXACT)
+    run = comparison.run
     assert comparison.agrees and comparison.compared == 3
     # Equal digests settle a comparison, so the block sums have to be checked apart.
     old, new = (recording.calls[2].outputs[1].array.summary.blocks for recording in (sample, run))
     np.testing.assert_allclose(np.frombuffer(new), np.frombuffer(old), rtol=1e-12)
 
 
+@pytest.mark.skipif(jax.device_count() < 2, reason="the sample has two rows")
+def test_the_version_2_sample_agrees_but_for_the_function_that_it_could_not_hold():
+    folder = Path(program_2.__file__).parent
+    comparison = compare_with(folder, program_2.main, tolerance=EXACT)
+    assert (comparison.divergences, list(comparison.unjudged)) == ([], ["hidden"])
+    comparison = compare_with(folder, program_2.main, ignore=["hidden:*"])
+    assert comparison.agrees and "step only up to call 2" in comparison_text(comparison)
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="the sample has two rows")
+@pytest.mark.parametrize("start", [0.0, 2e-7])
+def test_the_version_3_sample_agrees_and_its_stand_ins_are_rebuilt(start):
+    folder = Path(program_3.__file__).parent
+    comparison = compare_with(folder, lambda: program_3.main(start))
+    assert comparison.agrees and comparison.compared == 3, comparison_text(comparison)
+    assert comparison.run.calls[0].checks[0].on_stand_ins == bool(start)
+
+
 def test_a_recording_survives_a_round_trip(sample, tmp_path):
-    assert container.read(Folder(tmp_path / "new" / "deep").save(PROGRAM, sample)) == sample
+    assert file_format.read(Folder(tmp_path / "new" / "deep").save(PROGRAM, sample)) == sample
 
 
 def test_size_is_bounded_on_a_long_run_with_large_arrays(tmp_path):
@@ -54,7 +74,7 @@ def test_size_is_bounded_on_a_long_run_with_large_arrays(tmp_path):
         for _ in range(100):
             state = step(state)
 
-    assert Folder(tmp_path).save(PROGRAM, watch(train)).stat().st_size < 150_000
+    assert Folder(tmp_path).save(PROGRAM, watch(train)).stat().st_size < 600_000
 
 
 @pytest.mark.parametrize(
@@ -64,7 +84,7 @@ def test_size_is_bounded_on_a_long_run_with_large_arrays(tmp_path):
         (lambda data: data[:-1], "truncated or altered"),
         (lambda data: data + b"\n", "truncated or altered"),
         (lambda data: data.replace(b'"step"', b'"stop"'), "truncated or altered"),
-        (lambda data: data.replace(b"baseline 1", b"baseline 3", 1), "version 3.*Upgrade"),
+        (lambda data: data.replace(b"baseline 1", b"baseline 4", 1), "version 4.*Upgrade"),
         (lambda data: data.replace(b"\n", b"\r\n"), "line ends were converted"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (lambda data: b"\xef\xbb\xbf" + data, "does not begin as a baseline"),
@@ -90,7 +110,7 @@ def test_a_failed_write_leaves_the_earlier_baseline(failure, seen, sample, tmp_p
     with pytest.raises(seen):
         Folder(tmp_path).save(PROGRAM, dataclasses.replace(sample, label="newer"))
     assert list(tmp_path.iterdir()) == [path]
-    assert container.read(path) == sample
+    assert file_format.read(path) == sample
 
 
 def test_only_a_baseline_or_an_empty_place_may_be_written(sample, tmp_path):
@@ -110,7 +130,7 @@ def test_hosts_share_a_folder_and_each_answers_for_its_own_part(sample, tmp_path
     parts = folder.load(PROGRAM)
     for run, agrees in [((1, 2), True), ((0, 1), False), ((2, 3), False)]:
         run = as_process(sample, *run)
-        assert compare(part_for(parts, run), run, Tolerance()).agrees == agrees
+        assert compare(parts, run, Terms()).agrees == agrees
 
     folder.save(PROGRAM, sample)
     assert folder.load(PROGRAM) == [sample]

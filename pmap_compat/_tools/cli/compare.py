@@ -11,11 +11,10 @@ from pmap_compat._tools.cli._program import (
     say,
     variables,
 )
-from pmap_compat._tools.compare.comparison import compare, part_for
+from pmap_compat._tools.compare.comparison import compare
 from pmap_compat._tools.compare.folder import PROGRAM, Folder
-from pmap_compat._tools.compare.journal import merge_journals
-from pmap_compat._tools.compare.model import BaselineError, Recording, Tolerance
-from pmap_compat._tools.compare.render import comparison_json, comparison_text
+from pmap_compat._tools.compare.model import BaselineError, Recording, Terms, Tolerance
+from pmap_compat._tools.compare.report import comparison_json, comparison_text
 from pmap_compat._tools.compare.task import Task
 from pmap_compat._tools.launch import baseline_flags
 from pmap_compat._tools.launch.process import supervise
@@ -32,22 +31,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @baseline_command
 def execute(args: argparse.Namespace) -> int:
-    if args.json == reliance.TERMINAL:
-        args.json = "/dev/stdout"
     if args.json is not None:
         check_output(args, "--json", args.json)
     folder = Folder(args.baseline)
     parts = _load(folder)
-    limits, tolerance = parts[0].limits, Tolerance(args.rtol, args.atol)
+    terms = Terms(Tolerance(args.rtol, args.atol), args.replay, args.ignore, args.written_for)
+    task = Task(parts[0].limits, (str(folder.path), PROGRAM), terms.tolerance, terms.replay)
     with Spool.temporary() as spool:
-        source = str(folder.path), PROGRAM
-        Task(limits, tolerance, source, args.replay, launched=True).save(spool, parts)
+        task.save(spool)
         outcome = supervise(args.program, variables(args, call_spool=str(spool.folder)))
         if outcome.stopped_by:
             say(f"pmap-compat compare: {outcome.describe()}, so nothing was compared")
             return -outcome.stopped_by
-        run = merge_journals(spool, limits, args.label)
-        comparison = compare(part_for(parts, run), run, tolerance, args.ignore, args.written_for)
+        comparison = compare(parts, task.collect(spool, args.label), terms)
     if failure := outcome.describe():
         comparison.problems.insert(0, failure)
     say(comparison_text(comparison))

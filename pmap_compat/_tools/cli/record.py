@@ -7,9 +7,8 @@ import argparse
 from pmap_compat._errors import count
 from pmap_compat._tools.cli._program import add_program_arguments, baseline_command, say, variables
 from pmap_compat._tools.compare.folder import PROGRAM, Folder
-from pmap_compat._tools.compare.journal import merge_journals
 from pmap_compat._tools.compare.model import Limits
-from pmap_compat._tools.compare.render import omissions
+from pmap_compat._tools.compare.report import omissions
 from pmap_compat._tools.compare.task import Task
 from pmap_compat._tools.launch import baseline_flags
 from pmap_compat._tools.launch.process import supervise
@@ -26,14 +25,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     folder = Folder(args.baseline)
     folder.check_writable()
-    limits = Limits(args.max_calls, args.max_elements)
+    task = Task(Limits(args.max_calls, args.max_elements))
     with Spool.temporary() as spool:
-        Task(limits, launched=True).save(spool)
+        task.save(spool)
         outcome = supervise(args.program, variables(args, call_spool=str(spool.folder)))
         if failure := outcome.describe():
             say(f"pmap-compat record: {failure}, so no baseline was written")
             return outcome.status or -(outcome.stopped_by or 0)
-        recording = merge_journals(spool, limits, args.label)
+        recording = task.collect(spool, args.label)
         if recording.has_results:
             size = folder.save(PROGRAM, recording).stat().st_size
             calls, functions = len(recording.calls), len({name for _, name in recording.totals})
@@ -43,8 +42,8 @@ def execute(args: argparse.Namespace) -> int:
             )
             status = 0
         else:
-            say("pmap-compat record: no top-level pmap call returned, so no baseline was written")
+            say("pmap-compat record: no pmap call returned, so no baseline was written")
             status = 1
-        for note in omissions(recording):
+        for note in omissions(recording) + recording.notes:
             say(f"Left out: {note}")
         return status

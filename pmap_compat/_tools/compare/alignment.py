@@ -6,25 +6,44 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from pmap_compat._tools.compare.model import STATIC_FIELD, Call, Node, Recording, Total
+from pmap_compat._tools.compare.model import (
+    NO_CALLS,
+    STATIC_FIELD,
+    Exchange,
+    Node,
+    Nodes,
+    Recording,
+    SampledCall,
+)
 
 
 def align(
-    baseline: Recording, run: Recording, ignore: Sequence[str]
+    parts: Sequence[Recording], run: Recording, ignore: Sequence[str]
 ) -> tuple[Recording, Recording]:
+    baseline = _part_for(parts, run)
     run = _with_moved_calls(baseline, run)
     patterns = {path: _pattern(path) for path in ignore}
     unused = set(ignore)
 
-    def keeps(call: Call, node: Node) -> bool:
-        if node.kind.startswith(STATIC_FIELD) and not baseline.has_static_fields:
-            return False
-        place = _unquoted(f"{call.function}:{node.path}")
-        matching = {path for path, pattern in patterns.items() if pattern.match(place)}
+    def is_ignored(function: str, path: str) -> bool:
+        place = _unquoted(f"{function}:{path}")
+        matching = {word for word, pattern in patterns.items() if pattern.match(place)}
         unused.difference_update(matching)
-        return not matching
+        return bool(matching)
 
-    kept = [_filtered(recording, keeps) for recording in (baseline, run)]
+    def keeps(function: str, node: Node) -> bool:
+        is_unknown = node.kind.startswith(STATIC_FIELD) and not baseline.has_static_fields
+        return not is_unknown and not is_ignored(function, node.path)
+
+    kept = []
+    for recording in (baseline, run):
+        # Only `name:*` matches the empty path. It waives the function, calls and all.
+        names = {*recording.traced, *(name for _, name in recording.totals)}
+        waived = {name for name in names if is_ignored(name, "")}
+        totals = {key: total for key, total in recording.totals.items() if key[1] not in waived}
+        calls = [_filtered(call, keeps) for call in recording.calls if call.key in totals]
+        traced = [name for name in recording.traced if name not in waived]
+        kept.append(replace(recording, totals=totals, calls=calls, traced=traced))
     notes = [
         f"nothing by --ignore {path}, which matches no value"
         if path in unused
@@ -34,13 +53,27 @@ def align(
     return kept[0], replace(kept[1], notes=run.notes + notes)
 
 
+def _part_for(parts: Sequence[Recording], run: Recording) -> Recording:
+    """What this launcher has to reproduce of a baseline that several hosts may have written."""
+    ours = [part for part in parts if set(part.processes) & set(run.processes or [0])]
+    if not ours:
+        return Recording(run.limits, process_count=run.process_count)
+    return replace(
+        ours[0],
+        totals={key: total for part in ours for key, total in part.totals.items()},
+        calls=[call for part in ours for call in part.calls],
+        traced=sorted({name for part in ours for name in part.traced}),
+        has_static_fields=all(part.has_static_fields for part in ours),
+        has_outer_calls=all(part.has_outer_calls for part in ours),
+    )
+
+
 def _with_moved_calls(baseline: Recording, run: Recording) -> Recording:
     """Calls through `jit` count only where pmap calls are lacking: a program may make both."""
-    none = Total(0, ordered=True)
     moved = {
-        key: total + run.totals.get(key)
+        key: total + run.totals.get(key, NO_CALLS)
         for key, total in run.moved_totals.items()
-        if run.totals.get(key, none).calls < baseline.totals.get(key, none).calls
+        if run.totals.get(key, NO_CALLS).calls < baseline.totals.get(key, NO_CALLS).calls
     }
     calls = [
         replace(call, number=call.overall) if call.key in moved else call
@@ -50,18 +83,23 @@ def _with_moved_calls(baseline: Recording, run: Recording) -> Recording:
     return replace(run, calls=calls, totals=run.totals | moved, moved_totals={})
 
 
-def _filtered(recording: Recording, keeps: Callable[[Call, Node], bool]) -> Recording:
-    calls = []
-    for call in recording.calls:
-        inputs, outputs = (
-            tuple(node for node in nodes if keeps(call, node))
-            for nodes in (call.inputs, call.outputs)
-        )
+def _filtered(call: SampledCall, keeps: Callable[[str, Node], bool]) -> SampledCall:
+    def inputs(nodes: Nodes) -> Nodes:
+        return tuple(node for node in nodes if keeps(call.function, node))
+
+    def outputs(nodes: Nodes) -> Nodes:
         # A call whose every array is ignored must not count as compared.
-        if any(node.array for node in call.outputs) and not any(node.array for node in outputs):
-            outputs = ()
-        calls.append(replace(call, inputs=inputs, outputs=outputs))
-    return replace(recording, calls=calls)
+        kept = inputs(nodes)
+        return kept if any(x.array for x in kept) or not any(x.array for x in nodes) else ()
+
+    stand_ins = call.stand_ins
+    return replace(
+        call,
+        inputs=inputs(call.inputs),
+        outputs=outputs(call.outputs),
+        stand_ins=stand_ins and Exchange(inputs(stand_ins.inputs), outputs(stand_ins.outputs)),
+        checks=tuple(replace(check, outputs=outputs(check.outputs)) for check in call.checks),
+    )
 
 
 def _pattern(path: str) -> re.Pattern[str]:

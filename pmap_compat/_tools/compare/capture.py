@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import re
@@ -12,11 +13,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from pmap_compat._roles import inferred
 from pmap_compat._roles.trees import children, name_of
-from pmap_compat._tools.compare.model import STATIC_FIELD, Array, Node
-from pmap_compat._tools.compare.relayout import as_recorded
-from pmap_compat._tools.compare.summary import sample_positions, summarize
-from pmap_compat._tools.trace.reading import to_host
+from pmap_compat._tools.compare.leaves import is_identical
+from pmap_compat._tools.compare.model import LOST, STATIC_FIELD, Node, Nodes
+from pmap_compat._tools.compare.summary import pack
+from pmap_compat._tools.trace.reading import is_global, read_pieces, shape_of, to_host
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _LONGEST_TEXT = 10_000
@@ -28,28 +30,62 @@ def capture(
     root: str,
     *,
     max_elements: int | None = None,
-    as_arguments: bool = False,
-    shapes: Mapping[str, tuple[int, ...]] | None = None,
-) -> tuple[Node, ...]:
+    like: Nodes = (),
+    moved: bool = False,
+    sources: Mapping[int, str] | None = None,
+    kept: dict[str, np.ndarray] | None = None,
+) -> Nodes:
     """Describe every node of `tree`, with a unique path that begins with `root`.
 
-    With `as_arguments`, NumPy and Python numbers take the dtype that JAX would give them, and
-    static fields are left out. `shapes` gives, by path, the layouts to bring global arrays into.
+    Args:
+      tree: Any pytree.
+      root: Under "args" and "kwargs", NumPy and Python numbers take the dtype that JAX would give
+        them, and static fields are left out.
+      max_elements: Larger arrays are summarized.
+      like: The nodes that these will be compared with.
+      moved: Whether the arrays are global ones, to be brought into the layout of `like`.
+      sources: The `source` of each leaf that has one, by its `id`.
+      kept: Receives, by path, the values of the large arrays that are just as in `like`.
     """
+    as_arguments = root in ("args", "kwargs")
+    recorded = {node.path: node.array for node in like}
     nodes = []
     for path, node, is_leaf in walk(tree, root):
+        source = sources.get(id(node)) if sources else None
         if not is_leaf:
             nodes.append(Node(path, type(node).__name__))
             if not as_arguments:
                 nodes += _static_fields(path, node)
+        elif is_lost(node):
+            nodes.append(Node(path, LOST))
         elif (numbers := to_host(node, as_arguments=as_arguments)) is None:
             nodes.append(Node(path, describe(node) or f"{type(node).__name__} object"))
         else:
-            dtype, values = numbers
-            if shapes is not None and path in shapes:
-                values = as_recorded(node, values, shapes[path])
-            nodes.append(Node(path, dtype, pack(values, max_elements)))
+            (dtype, values), old = numbers, recorded.get(path)
+            if moved and old is not None:
+                values = _as_rows(node, values, old.shape)
+            array = pack(values, max_elements, old)
+            if kept is not None and array.summary and old and is_identical(old, array):
+                first = values[:1] if array.equal_rows else values
+                kept[path] = np.broadcast_to(first.copy(), values.shape)
+            nodes.append(Node(path, dtype, array, source))
     return tuple(nodes)
+
+
+def capture_arguments(args: Any, kwargs: Any, **options: Any) -> Nodes:
+    return capture(args, "args", **options) + capture(kwargs, "kwargs", **options)
+
+
+def is_lost(leaf: Any) -> bool:
+    with contextlib.suppress(AttributeError):  # a key around NumPy data
+        return isinstance(leaf, jax.Array) and leaf.is_deleted()
+    return False
+
+
+def argument_leaves(args: Any, kwargs: Any) -> dict[str, Any]:
+    """By path, in the order of `jax.tree.leaves((args, kwargs))`."""
+    nodes = *walk(args, "args"), *walk(kwargs, "kwargs")
+    return {path: leaf for path, leaf, is_leaf in nodes if is_leaf}
 
 
 def walk(tree: Any, root: str) -> Iterator[tuple[str, Any, bool]]:
@@ -76,18 +112,12 @@ def describe(leaf: Any) -> str | None:
     return None
 
 
-def pack(values: np.ndarray, max_elements: int | None) -> Array:
-    flat = np.ascontiguousarray(values).reshape(-1)
-    storage = values.dtype.str
-    if max_elements is not None and flat.size > max_elements:
-        sample = flat[sample_positions(flat.size)].tobytes()
-        return Array(values.shape, storage, sample, summary=summarize(flat))
-    data = flat.tobytes()
-    rows = len(values) if values.ndim and values.size else 1
-    first_row = data[: len(data) // rows]
-    if first_row * rows == data:
-        return Array(values.shape, storage, first_row, copies=rows)
-    return Array(values.shape, storage, data)
+def _as_rows(leaf: Any, values: np.ndarray, recorded: tuple[int, ...]) -> np.ndarray:
+    """The `values` of `leaf` in the recorded shape; or as they are, if they do not fit it."""
+    pieces = read_pieces(leaf) if isinstance(leaf, jax.Array) else [((), values)]
+    shape, whole = (shape_of(leaf), None) if is_global(leaf) else (values.shape, values)
+    rows = inferred.to_rows(shape, whole, pieces, recorded)
+    return values if rows is None else rows.astype(values.dtype, copy=False)
 
 
 def _static_fields(path: str, node: Any) -> list[Node]:

@@ -1,20 +1,32 @@
-"""Match the calls of a run with those of a baseline, and list where the two diverge."""
+"""Match the calls of a run with those of a baseline, and judge each pair."""
 
 from __future__ import annotations
 
 import bisect
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from pmap_compat._tools.compare.alignment import align
-from pmap_compat._tools.compare.model import Call, Recording, Tolerance, Total
-from pmap_compat._tools.compare.values import Difference, agree, differences
+from pmap_compat._tools.compare import alignment, leaves
+from pmap_compat._tools.compare.drift import Drift, Step
+from pmap_compat._tools.compare.leaves import Difference, agree, differences, rows_apart
+from pmap_compat._tools.compare.model import (
+    EXACT,
+    LOST,
+    NO_CALLS,
+    Check,
+    Exchange,
+    FunctionKey,
+    Nodes,
+    Recording,
+    SampledCall,
+    Terms,
+    Tolerance,
+)
 
-_NO_CALLS = Total(0, ordered=True)
 _LADDER = [float(f"{digit}e{power}") for power in range(-12, 0) for digit in (1, 2, 5)]
 
-_Pair = tuple[Call | None, Call | None]
+_Pair = tuple[SampledCall | None, SampledCall | None]
 
 
 @dataclass(frozen=True)
@@ -23,128 +35,119 @@ class Divergence:
     process: int
     function: str
     number: int
-    call: Call | None  # for its place in the source; None if neither run stored one
+    call: SampledCall | None  # for its place in the source; None if neither run stored one
     detail: str = ""
     inputs: list[Difference] = field(default_factory=list)
     outputs: list[Difference] = field(default_factory=list)
-    drift: list[Difference] = field(default_factory=list)  # of inputs that agree, but not exactly
+    inputs_drifted: bool = False  # they were not the recorded ones, but rounding explains that
+    # The two sides that `outputs` came from, and whether they had the same inputs.
+    sides: tuple[Exchange, Exchange] | None = None
+    is_isolated: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass
 class Comparison:
     baseline: Recording
     run: Recording
-    tolerance: Tolerance
-    compared: int  # pairs of calls that both returned
-    divergences: list[Divergence]  # the earliest first
-    problems: list[str]  # reasons to fail that belong to no call
+    terms: Terms
+    judged: Counter[FunctionKey] = field(default_factory=Counter)  # calls, by function
+    latest: dict[FunctionKey, int] = field(default_factory=dict)  # the last of them
+    divergences: list[Divergence] = field(default_factory=list)  # the earliest first
+    problems: list[str] = field(default_factory=list)  # reasons to fail that belong to no call
+    unjudged: dict[str, str] = field(default_factory=dict)  # functions, each with the reason
+    noisy: Counter[tuple[str, str]] = field(default_factory=Counter)  # calls, by function and path
+    drifted: dict[str, tuple[int, float]] = field(default_factory=dict)  # first call, largest size
     passing: float | None = None  # as both tolerances, the least round value that would agree
-    written_for: str | None = None  # as the run was given it
+
+    @property
+    def compared(self) -> int:
+        return self.judged.total()
 
     @property
     def agrees(self) -> bool:
-        return not self.divergences and not self.problems
+        return not (self.divergences or self.problems or self.unjudged)
 
 
-def part_for(parts: Sequence[Recording], run: Recording) -> Recording:
-    """What this launcher has to reproduce of a baseline that several hosts may have written."""
-    ours = [part for part in parts if set(part.processes) & set(run.processes or [0])]
-    if not ours:
-        return Recording(run.limits, process_count=run.process_count)
-    return Recording(
-        ours[0].limits,
-        ours[0].label,
-        ours[0].environment,
-        ours[0].process_count,
-        totals={key: total for part in ours for key, total in part.totals.items()},
-        calls=[call for part in ours for call in part.calls],
-        traced=sorted({name for part in ours for name in part.traced}),
-        has_static_fields=all(part.has_static_fields for part in ours),
-    )
-
-
-def compare(
-    baseline: Recording,
-    run: Recording,
-    tolerance: Tolerance,
-    ignore: Sequence[str] = (),
-    written_for: str | None = None,
-) -> Comparison:
-    baseline, run = align(baseline, run, ignore)
-    found = replace(_compare(baseline, run, tolerance), written_for=written_for)
-    leaves = [leaf for entry in found.divergences for leaf in entry.inputs + entry.outputs]
-    if found.problems or not leaves or any(leaf.kind != "values" for leaf in leaves):
+def compare(parts: Sequence[Recording], run: Recording, terms: Terms) -> Comparison:
+    """`parts` are the files of the baseline: several if each host had a launcher of its own."""
+    baseline, run = alignment.align(parts, run, terms.ignore)
+    found = _compare(baseline, run, terms)
+    wrong = [leaf for entry in found.divergences for leaf in entry.inputs + entry.outputs]
+    if found.problems or not wrong or any(leaf.kind != "values" for leaf in wrong):
         return found
-    ladder = [
-        value for value in _LADDER if value >= max(tolerance.relative(), tolerance.absolute(1))
-    ]
-    step = bisect.bisect_left(
-        ladder, True, key=lambda value: _compare(baseline, run, Tolerance(value, value)).agrees
-    )
-    return replace(found, passing=ladder[step] if step < len(ladder) else None)
+
+    def passes(value: float) -> bool:
+        return _compare(baseline, run, terms._replace(tolerance=Tolerance(value, value))).agrees
+
+    least = max(terms.tolerance.relative(), terms.tolerance.absolute(1))
+    ladder = [value for value in _LADDER if value >= least]
+    step = bisect.bisect_left(ladder, True, key=passes)
+    found.passing = ladder[step] if step < len(ladder) else None
+    return found
 
 
-def _compare(baseline: Recording, run: Recording, tolerance: Tolerance) -> Comparison:
-    recorded, made = _by_function(baseline), _by_function(run)
+def _compare(baseline: Recording, run: Recording, terms: Terms) -> Comparison:
+    comparison = Comparison(baseline, run, terms)
+    recorded, made = baseline.by_function(), run.by_function()
     # Both runs store the same calls until they diverge, so their positions can be compared. A new
     # call goes before the recorded one that it displaced.
     position = {id(call): i - 0.5 for i, call in enumerate(run.calls)}
     position |= {id(call): i for i, call in enumerate(baseline.calls)}
     found: list[tuple[float, Divergence]] = []
-    compared = 0
+    matched = []
     for key in sorted(baseline.totals.keys() | run.totals.keys()):
-        before, now = baseline.totals.get(key, _NO_CALLS), run.totals.get(key, _NO_CALLS)
+        before, now = baseline.totals.get(key, NO_CALLS), run.totals.get(key, NO_CALLS)
         if before.ordered and now.ordered:
             pairs = list(_pair_by_number(recorded[key], made[key], before.calls))
         else:
-            pairs = list(_pair_by_inputs(recorded[key], made[key], tolerance, before.calls))
-        for old, new in pairs:
-            if old and new:
-                compared += bool(old.outputs and new.outputs)
-                if divergence := _compare_calls(old, new, tolerance):
-                    found.append((position[id(old)], divergence))
+            pairs = list(_pair_by_inputs(recorded[key], made[key], terms.tolerance, before.calls))
+        matched += [(old, new) for old, new in pairs if old and new]
         # One entry stands for all the calls of a function that have no partner.
         alone = next((old or new for old, new in pairs if not (old and new)), None)
         if alone or before.calls != now.calls:
             example = alone or next(iter(made[key] or recorded[key]), None)
-            number = alone.number if alone else min(before.calls, now.calls) + 1
             kind = "new" if now.calls > before.calls else "missing"
+            is_reordered = alone and before.calls == now.calls
+            number = alone.number if alone and is_reordered else min(before.calls, now.calls) + 1
             detail = f"calls of this function: {before.calls} recorded, {now.calls} in this run"
             rank = position[id(alone)] if alone else float("inf")
             found.append((rank, Divergence(kind, *key, number, example, detail)))
-    found.sort(key=lambda entry: entry[0])
+    matched.sort(key=lambda pair: position[id(pair[0])])
+    found += [(position[id(old)], entry) for old, entry in _Judge(comparison).of(matched)]
+    comparison.divergences = [entry for _, entry in sorted(found, key=lambda pair: pair[0])]
 
-    problems = []
-    if not compared:
-        problems.append("nothing was compared: no top-level pmap call matched a recorded one")
+    for name in baseline.traced:
+        comparison.unjudged[name] = (
+            "it was called under a transformation that shows no values, such as jax.vjp"
+            if baseline.has_outer_calls
+            else "this baseline is too old to hold calls under jit or grad, so record it again"
+        )
+    if not (comparison.compared or comparison.unjudged or (comparison.divergences and matched)):
+        comparison.problems.append("nothing was compared: no pmap call matched a recorded one")
     if run.calls and run.process_count != baseline.process_count:
-        problems.append(
+        comparison.problems.append(
             f"the baseline had {baseline.process_count} JAX process(es) and this run had "
             f"{run.process_count}"
         )
-    return Comparison(baseline, run, tolerance, compared, [d for _, d in found], problems)
+    return comparison
 
 
-def _by_function(recording: Recording) -> dict[tuple[int, str], list[Call]]:
-    groups = defaultdict(list)
-    for call in recording.calls:
-        groups[call.key].append(call)
-    return groups
-
-
-def _pair_by_number(recorded: list[Call], made: list[Call], total: int) -> Iterator[_Pair]:
+def _pair_by_number(
+    recorded: list[SampledCall], made: list[SampledCall], total: int
+) -> Iterator[_Pair]:
     by_number = {call.number: call for call in made}
     yield from ((old, by_number.get(old.number)) for old in recorded)
     yield from ((None, new) for new in made if new.number > total)
 
 
 def _pair_by_inputs(
-    recorded: list[Call], made: list[Call], tolerance: Tolerance, total: int
+    recorded: list[SampledCall], made: list[SampledCall], tolerance: Tolerance, total: int
 ) -> Iterator[_Pair]:
-    """Pair calls that agree, then those whose inputs do, then the rest as they came."""
+    """Pair calls that agree, then those whose inputs do, then by number, then as they came."""
     tests = (
-        lambda old, new: _compare_calls(old, new, tolerance) is None,
+        lambda old, new: agree(old.inputs + old.outputs, new.inputs + new.outputs, tolerance),
         lambda old, new: agree(old.inputs, new.inputs, tolerance),
+        lambda old, new: old.number == new.number,
         lambda old, new: True,
     )
     spare = list(made)
@@ -160,16 +163,118 @@ def _pair_by_inputs(
     yield from ((None, new) for new in spare if new.number > total)
 
 
-def _compare_calls(old: Call, new: Call, tolerance: Tolerance) -> Divergence | None:
-    if old.error and new.error:  # JAX renames its exceptions, so their types are not held
+class _Judge:
+    """Decides about each pair of calls, and notes in `comparison` what it could not decide."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self._comparison, self._tolerance = comparison, comparison.terms.tolerance
+        self._positions = {}
+        # A drifted run is in another state, so only rows that are always equal must be so there.
+        self._ever_unequal: dict[FunctionKey, set[str]] = defaultdict(set)
+        for key, calls in comparison.baseline.by_function().items():
+            for position, call in enumerate(calls):
+                self._positions[id(call)] = position
+                nodes = call.inputs + call.outputs
+                unequal = (x.path for x in nodes if x.array and not x.array.equal_rows)
+                self._ever_unequal[key].update(unequal)
+
+    def of(
+        self, pairs: list[tuple[SampledCall, SampledCall]]
+    ) -> Iterator[tuple[SampledCall, Divergence]]:
+        comparison, steps = self._comparison, []
+        for old, new in pairs:
+            if not old.error and not new.error:
+                steps.append(self._step(old, new))
+            elif not (old.error and new.error):  # JAX renames its exceptions, so any type will do
+                was, now = (f"raised {x.error}" if x.error else "returned" for x in (old, new))
+                detail = f"the recorded call {was}, and this one {now}"
+                yield old, Divergence("different", *old.key, old.number, new, detail)
+        drift = Drift(steps, comparison.baseline.has_outer_calls)
+        for step in steps:
+            if divergence := self._judge(step, drift.explained(step)):
+                yield step.old, divergence
+        judged = {name for _, name in comparison.judged}
+        for name in {name for name, _ in comparison.noisy} - judged:
+            reason = "rounding alone moves most of its results too far, in every sampled call"
+            comparison.unjudged.setdefault(name, reason)
+
+    def _check(self, old: SampledCall, new: SampledCall) -> tuple[Exchange, Check] | None:
+        """A recorded exchange, and what the function returns today for the same inputs."""
+        position = self._positions[id(old)]
+        for check in new.checks:
+            reference = old.stand_ins if check.on_stand_ins else Exchange(old.inputs, old.outputs)
+            if check.recorded == position and reference:
+                return reference, check
+        if leaves.are_identical(old.inputs, new.inputs):
+            return Exchange(old.inputs, old.outputs), Check(position, False, new.outputs, {})
         return None
-    if old.error or new.error:
-        was, now = (f"raised {call.error}" if call.error else "returned" for call in (old, new))
-        detail = f"the recorded call {was}, and this one {now}"
-        return Divergence("different", *old.key, old.number, new, detail)
-    inputs = list(differences(old.inputs, new.inputs, tolerance))
-    outputs = list(differences(old.outputs, new.outputs, tolerance))
-    if not inputs and not outputs:
-        return None
-    drift = [] if inputs else list(differences(old.inputs, new.inputs, Tolerance(0, 0)))
-    return Divergence("different", *old.key, old.number, new, "", inputs, outputs, drift)
+
+    def _step(self, old: SampledCall, new: SampledCall) -> Step:
+        inputs = list(differences(old.inputs, new.inputs, self._tolerance))
+        checked = self._check(old, new)
+        results = (
+            (checked[0].outputs, checked[1].outputs) if checked else (old.outputs, new.outputs)
+        )
+        slightly_off = {entry.path for entry in differences(old.inputs, new.inputs, EXACT)}
+        slightly_off -= {entry.path for entry in inputs}
+        return Step(old, new, inputs, bool(slightly_off) or not agree(*results, EXACT))
+
+    def _judge(self, step: Step, drifted: dict[str, float]) -> Divergence | None:
+        comparison, (old, new, inputs, _) = self._comparison, step
+        if drifted:
+            first, size = comparison.drifted.get(old.function, (old.number, 0.0))
+            comparison.drifted[old.function] = first, max(size, *drifted.values())
+        inputs = [entry for entry in inputs if entry.path not in drifted]
+        if comparison.terms.replay:  # which asks to leave out the code between calls
+            inputs = [entry for entry in inputs if entry.kind != "values"]
+        inputs = _merged(self._rows_apart(old, old.inputs, new.inputs), inputs)
+        live = list(differences(old.outputs, new.outputs, self._tolerance))
+        sides = Exchange(old.inputs, old.outputs), Exchange(new.inputs, new.outputs)
+        outputs, is_judged = [], True
+        if checked := self._check(old, new):
+            outputs, is_judged = self._on_equal_inputs(old.function, *checked)
+            if outputs:
+                sides = checked[0], Exchange(checked[0].inputs, checked[1].outputs)
+        is_isolated = bool(outputs)
+        if not outputs:
+            malformed = [entry for entry in live if entry.kind != "values" or inputs]
+            outputs = _merged(self._rows_apart(old, old.outputs, new.outputs), malformed)
+        if not checked and live and not inputs and not outputs:
+            is_judged = False
+            if not any(node.kind == LOST for node in old.inputs):  # as only a last call's are
+                obstacle = new.obstacle or "it has no partner with the same inputs"
+                reason = f"call {old.number} differs after drift, and was not repeated: {obstacle}"
+                comparison.unjudged.setdefault(old.function, reason)
+        if is_judged and old.outputs and new.outputs:
+            comparison.judged[old.key] += 1
+            comparison.latest[old.key] = max(old.number, comparison.latest.get(old.key, 0))
+        if not inputs and not outputs:
+            return None
+        has_drifted = not inputs and not agree(old.inputs, new.inputs, EXACT)
+        found = inputs, outputs, has_drifted, sides, is_isolated
+        return Divergence("different", *old.key, old.number, new, "", *found)
+
+    def _on_equal_inputs(
+        self, function: str, reference: Exchange, check: Check
+    ) -> tuple[list[Difference], bool]:
+        """The results that differ, and whether the noise left enough of them to judge by."""
+        expected, state = reference.outputs, leaves.state_of(*reference)
+        found = list(differences(expected, check.outputs, self._tolerance, state, check.noise))
+        if self._tolerance.atol is None:
+            found = _merged(list(rows_apart(expected, check.outputs, state)), found)
+        if found or not check.noise:
+            return found, True
+        excused = {x.path for x in differences(expected, check.outputs, self._tolerance, state)}
+        noisy, share = leaves.too_noisy(expected, state, {p: check.noise[p] for p in excused})
+        self._comparison.noisy.update((function, path) for path in noisy)
+        return [], share <= 0.5
+
+    def _rows_apart(self, call: SampledCall, old: Nodes, new: Nodes) -> list[Difference]:
+        found = rows_apart(old, new, {}) if self._tolerance.atol is None else ()
+        return [entry for entry in found if entry.path not in self._ever_unequal[call.key]]
+
+
+def _merged(apart: list[Difference], others: list[Difference]) -> list[Difference]:
+    """One entry for each leaf, and the one with figures if there are two."""
+    paths = {entry.path for entry in others}
+    return others + [entry for entry in apart if entry.path not in paths]

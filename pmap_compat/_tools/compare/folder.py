@@ -10,7 +10,7 @@ import os
 import re
 from pathlib import Path
 
-from pmap_compat._tools.compare import container
+from pmap_compat._tools.compare import file_format
 from pmap_compat._tools.compare.model import BaselineError, Recording
 
 PROGRAM = "program"  # the stem of what `pmap-compat record` stores
@@ -47,14 +47,14 @@ class Folder:
 
     def load(self, stem: str) -> list[Recording]:
         """The parts of one recording: several if each host had a launcher of its own."""
-        return [container.read(path) for _, path in sorted(self.files().get(stem, {}).items())]
+        return [file_format.read(path) for _, path in sorted(self.files().get(stem, {}).items())]
 
     def save(self, stem: str, recording: Recording) -> Path:
         first, *others = recording.processes
         path = self.path / f"{stem}.{first}.baseline"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            container.write(path, recording)
+            file_format.write(path, recording)
             for process, stale in self.files().get(stem, {}).items():
                 if process in others or process >= recording.process_count:
                     stale.unlink(missing_ok=True)

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 STATIC_FIELD = "static "  # begins the kind of a node that is a static field of its parent
+LOST = "lost"  # the kind of an array that was donated before it could be read
+
+FunctionKey = tuple[int, str]  # a process, and a function's qualified name
 
 
 class BaselineError(Exception):
@@ -14,7 +19,7 @@ class BaselineError(Exception):
 
 @dataclass(frozen=True)
 class Limits:
-    calls: int | None = 5  # stored per function; None for all
+    calls: int | None = 5  # the first calls of each function that are stored; None for all
     elements: int = 65_536  # larger arrays are summarized
 
 
@@ -60,12 +65,13 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class Array:
+class StoredArray:
     shape: tuple[int, ...]
     storage: str  # the NumPy type code of `data`, wide enough to lose nothing
     data: bytes | memoryview  # every element, or a sample of them if there is a summary
-    copies: int = 1  # how often `data` repeats: a replicated array is stored once
+    copies: int = 1  # above 1, `data` and `summary` are of one row, which stands for all
     summary: Summary | None = None
+    equal_rows: bool | None = None  # to the bit; None if a baseline is too old to say
 
 
 @dataclass(frozen=True)
@@ -74,42 +80,69 @@ class Node:
 
     path: str
     kind: str  # an array's dtype, a container's type, or a description of any other leaf
-    array: Array | None = None
+    array: StoredArray | None = None
+    source: str | None = None  # "function:leaf number", if it is that function's latest result
+
+
+Nodes = tuple[Node, ...]
+
+
+class Exchange(NamedTuple):
+    """What a function took, and what it returned for that."""
+
+    inputs: Nodes
+    outputs: Nodes
 
 
 @dataclass(frozen=True)
-class Call:
+class Check:
+    """What a function returns today for the inputs of a recorded call."""
+
+    recorded: int  # that call's position among the recorded calls of the function
+    on_stand_ins: bool  # whether the inputs were those of its `stand_ins`
+    outputs: Nodes
+    noise: dict[str, Noise]  # by path; measured only if the outputs differed
+
+
+@dataclass(frozen=True)
+class SampledCall:
     process: int
     function: str
     number: int  # from 1, among the calls of functions of this name
     definition: str  # file:line
     site: str  # file:line
-    inputs: tuple[Node, ...]
-    outputs: tuple[Node, ...]
+    inputs: Nodes = ()
+    outputs: Nodes = ()
     error: str | None = None  # the type of the exception, for a call that raised
-    # These two are known of a run that is being compared, and are never stored in a baseline.
+    through: str | None = None  # the outer call whose values these are, such as "jit of train"
+    stand_ins: Exchange | None = None  # if `inputs` are not whole: a call that can be repeated
+    # These are known of a run that is being compared, and are never stored in a baseline.
     moved: bool = False  # made through jit or shard_map, and numbered among such calls
     overall: int = 0  # its number among the calls of both kinds
+    checks: tuple[Check, ...] = ()
+    obstacle: str | None = None  # why the function could not be called again
 
     @property
-    def key(self) -> tuple[int, str]:
+    def key(self) -> FunctionKey:
         return self.process, self.function
 
     @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {node.path: node.array.shape for node in self.inputs + self.outputs if node.array}
+    def has_whole_inputs(self) -> bool:
+        return not any(x.kind == LOST or (x.array and x.array.summary) for x in self.inputs)
 
 
 @dataclass(frozen=True)
 class Total:
     """All the calls of one function, stored or not."""
 
-    calls: int
-    ordered: bool  # false if threads or worker processes made some, in no repeatable order
+    calls: int = 0
+    ordered: bool = True  # false if threads or worker processes made some, in no repeatable order
 
-    def __add__(self, other: Total | None) -> Total:
-        other = other or Total(0, ordered=True)
+    def __add__(self, other: Total) -> Total:
         return Total(self.calls + other.calls, self.ordered and other.ordered)
+
+
+NO_CALLS = Total()
 
 
 @dataclass
@@ -118,12 +151,13 @@ class Recording:
     label: str = ""  # the program or the test
     environment: dict[str, Any] = field(default_factory=dict)
     process_count: int = 1
-    totals: dict[tuple[int, str], Total] = field(default_factory=dict)  # by `Call.key`
-    calls: list[Call] = field(default_factory=list)  # in the order in which they began
-    traced: list[str] = field(default_factory=list)  # functions called under a transformation
+    totals: dict[FunctionKey, Total] = field(default_factory=dict)
+    calls: list[SampledCall] = field(default_factory=list)  # in the order in which they began
+    traced: list[str] = field(default_factory=list)  # functions with calls that showed no values
     has_static_fields: bool = True  # false in format version 1
-    # As above, for a run that is being compared.
-    moved_totals: dict[tuple[int, str], Total] = field(default_factory=dict)
+    has_outer_calls: bool = True  # and late calls, and sources; false before version 3
+    # These are known of a run that is being compared.
+    moved_totals: dict[FunctionKey, Total] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -133,3 +167,18 @@ class Recording:
     @property
     def processes(self) -> list[int]:
         return sorted({process for process, _ in self.totals | self.moved_totals})
+
+    def by_function(self) -> defaultdict[FunctionKey, list[SampledCall]]:
+        groups = defaultdict(list)
+        for call in self.calls:
+            groups[call.key].append(call)
+        return groups
+
+
+class Terms(NamedTuple):
+    """What the user asked of a comparison."""
+
+    tolerance: Tolerance = AUTOMATIC
+    replay: bool = False
+    ignore: Sequence[str] = ()
+    written_for: str | None = None

@@ -2,118 +2,225 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
+import sys
 import threading
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
-from typing import Any
-
-import jax
+from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from pmap_compat._observers import Map
-from pmap_compat._tools.compare.capture import walk
-from pmap_compat._tools.compare.folder import Folder
-from pmap_compat._tools.compare.model import Call, Node
-from pmap_compat._tools.compare.relayout import fits
-from pmap_compat._tools.compare.task import Task
-from pmap_compat._tools.compare.values import agree
-from pmap_compat._tools.trace.identity import identify, is_alike, stem
+from pmap_compat._roles import inferred
+from pmap_compat._tools.compare.capture import argument_leaves
+from pmap_compat._tools.compare.leaves import agree
+from pmap_compat._tools.compare.model import (
+    FunctionKey,
+    Limits,
+    Nodes,
+    Recording,
+    SampledCall,
+    Tolerance,
+)
+from pmap_compat._tools.files import short_path
+from pmap_compat._tools.trace.identity import Identity, identify, is_alike, stem
+from pmap_compat._tools.trace.outer_calls import STAND_FOR_PMAP, Held, held_by, transformation
 from pmap_compat._tools.trace.reading import shape_of
-from pmap_compat._tools.trace.tap import has_moved
 
-_Key = tuple[int, str]  # a process and a function
-
-# A loop may map a new lambda at every step. Past this many, the maps of one line share a quota.
+# A loop may map a new lambda at every step. Past this many, the maps of one line share a series.
 _MOST_MAPS_PER_LINE = 32
 
 
-class Selection:
-    """The first few calls of each map and, when comparing, those that the baseline has."""
+class Subject(NamedTuple):
+    """A function under whose name a call counts."""
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
+    name: str
+    definition: tuple[str, int]
+    moved: bool  # it has left pmap, so its values lack the leading axis
+    is_held: bool = False  # the call is an outer one, which only holds it
+
+
+class Turn(NamedTuple):
+    """The place of a call in its run."""
+
+    number: int  # among the calls of its function and kind, pmap or moved
+    overall: int  # among those of both kinds
+    series: Hashable  # the calls of one map
+    is_sampled: bool
+
+
+class Sampler:
+    """Picks the first few calls of each map, and then the 8th, 16th, 32nd and so on."""
+
+    def __init__(self, limits: Limits, late_calls: bool) -> None:
+        self._first, self._late_calls = limits.calls, late_calls
         self._lock = threading.Lock()
-        self._numbers: Counter[tuple[_Key, bool]] = Counter()
+        self._numbers: Counter[tuple[FunctionKey, bool]] = Counter()
         self._uses: Counter[Hashable] = Counter()
         self._lines: dict[Hashable, list[Map]] = defaultdict(list)
-        self._quotas: weakref.WeakKeyDictionary[Map, Hashable] = weakref.WeakKeyDictionary()
-        self._names: weakref.WeakKeyDictionary[Map, str] = weakref.WeakKeyDictionary()
-        self._recorded: dict[_Key, dict[int, Call]] = {}
-        self._awaited: dict[_Key, list[Call]] = {}
-        for part in Folder(task.baseline[0]).load(task.baseline[1]) if task.baseline else ():
-            for call in part.calls:
-                self._recorded.setdefault(call.key, {})[call.number] = call
-                if not part.totals[call.key].ordered and call.error is None:
-                    self._awaited.setdefault(call.key, []).append(call)
+        self._series: weakref.WeakKeyDictionary[Map, Hashable] = weakref.WeakKeyDictionary()
 
-    def name_for(self, map: Map, args: Any, kwargs: Any) -> str | None:
-        """The name to count a call under; None for a `jit` that is no recorded function."""
-        if map in self._names:
-            return self._names[map]
-        own = identify(map.fun).name
-        if not has_moved(map) and "in_roles" not in map.options:  # which `as_pmap` has
-            return own
-        process = jax.process_index()
-        names = [name for p, name in self._recorded if p == process and stem(name) == stem(own)]
-        if own not in names or own.endswith("<lambda>"):  # The name alone says too little.
-            names = [name for name in names if self._fitting((process, name), args, kwargs)]
-        if own not in names and len(names) != 1:
-            return None if has_moved(map) else own
-        return self._names.setdefault(map, own if own in names else names[0])
-
-    def admit(self, key: _Key, map: Map, ordered: bool) -> tuple[int, int, bool]:
-        """A call's number among its kind and overall, and whether that is reason to store it."""
+    def admit(self, key: FunctionKey, map: Map, moved: bool, ordered: bool) -> Turn:
         with self._lock:
-            moved, quota = has_moved(map), (self._quota(map), ordered)
+            series = key, self._series_of(map), ordered
             self._numbers[key, moved] += 1
-            self._uses[quota] += 1
-            number, limit = self._numbers[key, moved], self._task.limits.calls
-            overall = number + self._numbers[key, not moved]
-            is_early = limit is None or self._uses[quota] <= limit
-            recorded = self._recorded.get(key, ())
-            return number, overall, is_early or number in recorded or overall in recorded
+            self._uses[series] += 1
+            number, use = self._numbers[key, moved], self._uses[series]
+            is_early = self._first is None or use <= self._first
+            is_sampled = is_early or (self._late_calls and use.bit_count() == 1)
+            return Turn(number, number + self._numbers[key, not moved], series, is_sampled)
 
-    def same_call(self, call: Call) -> Call | None:
-        return self._recorded.get(call.key, {}).get(call.overall)
-
-    def partner(self, call: Call, args: Any, kwargs: Any) -> Call | None:
-        """A recorded call whose layout suits a moved one: best, the one of the same number."""
-        same = self.same_call(call)
-        if same is not None and call.key not in self._awaited:
-            return same
-        return self._fitting(call.key, args, kwargs) or same
-
-    def awaits(self, key: _Key) -> bool:
-        """Whether the baseline has a call that only its inputs can identify, yet to be seen."""
-        return bool(self._awaited.get(key))
-
-    def claim(self, key: _Key, inputs: Sequence[Node]) -> bool:
-        """Whether these are the inputs of such a call, which is then no longer awaited."""
-        with self._lock:
-            for position, call in enumerate(self._awaited.get(key, ())):
-                if agree(call.inputs, inputs, self._task.tolerance):
-                    del self._awaited[key][position]
-                    return True
-        return False
-
-    def _fitting(self, key: _Key, args: Any, kwargs: Any) -> Call | None:
-        nodes = *walk(args, "args"), *walk(kwargs, "kwargs")
-        shapes = {path: shape_of(x) for path, x, is_leaf in nodes if is_leaf}
-        for call in self._recorded.get(key, {}).values():
-            arrays = {node.path: node.array.shape for node in call.inputs if node.array}
-            known = {node.path for node in call.inputs}
-            same_leaves = arrays.keys() <= shapes.keys() <= known
-            if same_leaves and all(fits(shapes[path], shape) for path, shape in arrays.items()):
-                return call
-        return None
-
-    def _quota(self, map: Map) -> Hashable:
-        """Each map has its own, or a busy one would use up that of all the others."""
-        if map not in self._quotas:
+    def _series_of(self, map: Map) -> Hashable:
+        """Each map has its own, or a busy one would hide the calls of the others of its name."""
+        if map not in self._series:
             line = identify(map.fun), map.site
             known = self._lines[line]
             place = next((i for i, other in enumerate(known) if is_alike(map, other)), len(known))
             if place == len(known) < _MOST_MAPS_PER_LINE:
                 known.append(map)
-            self._quotas[map] = line, place
-        return self._quotas[map]
+            self._series[map] = line, place
+        return self._series[map]
+
+
+class Partners:
+    """Finds the recorded function for a map of this run, and the recorded call for a call."""
+
+    def __init__(self, parts: Sequence[Recording], directory: str) -> None:
+        self._directory = directory
+        self._lock = threading.Lock()
+        self._totals = {key: total for part in parts for key, total in part.totals.items()}
+        self.calls = {key: calls for part in parts for key, calls in part.by_function().items()}
+        self._positions = {
+            (key, call.number): position
+            for key, calls in self.calls.items()
+            for position, call in enumerate(calls)
+        }
+        self._awaited = {
+            key: [position for position, call in enumerate(calls) if call.error is None]
+            for key, calls in self.calls.items()
+            if not self._totals[key].ordered
+        }
+        self._by_stem: dict[str, dict[str, list[SampledCall]]] = defaultdict(dict)
+        for (_, name), calls in self.calls.items():
+            self._by_stem[stem(name)].setdefault(name, []).extend(calls)
+        self._of_maps: weakref.WeakKeyDictionary[Map, Subject | None] = weakref.WeakKeyDictionary()
+        self._of_held: dict[Held, Subject | None] = {}
+
+    def subjects(self, map: Map, args: Any, kwargs: Any) -> list[Subject]:
+        """The function that this is or, failing that, those that it is known to hold."""
+        if map not in self._of_maps:
+            own = Held(identify(map.fun), transformation(map))
+            # `as_pmap` has pmap's layout, around a function that may have got another name.
+            self._of_maps[map] = self._subject(own, (args, kwargs), "in_roles" in map.options)
+        if subject := self._of_maps[map]:
+            return [subject]
+        found = []
+        for held in held_by(map):
+            if held not in self._of_held:
+                self._of_held[held] = self._subject(held, None, is_adapted=False)
+            if subject := self._of_held[held]:
+                found.append(subject._replace(is_held=True))
+        return found
+
+    def template(
+        self, key: FunctionKey, partners: list[int], args: Any, kwargs: Any
+    ) -> SampledCall | None:
+        """A recorded call whose form suits these arguments: best, the one of the same number."""
+        calls = self.calls.get(key, [])
+        numbered = calls[partners[-1]] if partners else None
+        if numbered and key not in self._awaited:
+            return numbered
+        return _fitting([numbered, *calls] if numbered else calls, args, kwargs) or numbered
+
+    def by_number(self, key: FunctionKey, turn: Turn, moved: bool) -> list[int]:
+        """The positions of the recorded calls that this may turn out to be.
+
+        That depends on whether the moved calls count, which is known only at the end of the run.
+        """
+        numbers = dict.fromkeys([turn.overall] if moved else [turn.number, turn.overall])
+        return [self._positions[key, n] for n in numbers if (key, n) in self._positions]
+
+    def awaits(self, key: FunctionKey) -> bool:
+        """Whether the baseline has a call that only its inputs can identify, yet to be seen."""
+        return bool(self._awaited.get(key))
+
+    def claim(self, key: FunctionKey, inputs: Nodes, tolerance: Tolerance) -> int | None:
+        """The position of such a call with these inputs, which is then no longer awaited."""
+        with self._lock:
+            for position in self._awaited.get(key, ()):
+                if agree(self.calls[key][position].inputs, inputs, tolerance):
+                    self._awaited[key].remove(position)
+                    return position
+        return None
+
+    def is_in_lockstep(self, call: SampledCall, processes: int) -> bool:
+        """Whether every process of a cluster recorded this call, and can make it again."""
+        if processes == 1:
+            return False
+        for key in ((process, call.function) for process in range(processes)):
+            position = self._positions.get((key, call.number))
+            if position is None or self._totals[key] != self._totals[call.key]:
+                return False
+            other = self.calls[key][position]
+            if other.error or not other.has_whole_inputs or not self._totals[key].ordered:
+                return False
+        return True
+
+    def _subject(self, function: Held, arguments: Any, is_adapted: bool) -> Subject | None:
+        identity, kind = function
+        name = None if kind else identity.name
+        if is_adapted or kind in STAND_FOR_PMAP:
+            name = self._follow(identity, arguments) or name
+        return None if name is None else Subject(name, identity[1:], moved=bool(kind))
+
+    def _follow(self, identity: Identity, arguments: Any) -> str | None:
+        """The recorded function that this one is, now that it has left pmap."""
+        own, file, _ = identity
+        candidates = self._by_stem.get(stem(own), {})
+        names = [name for name in candidates if self._may_be(own, file, name)]
+        names = [own] if own in names else names
+        if len(names) > 1 or stem(own) == stem("<lambda>"):  # The name says too little.
+            names = [n for n in names if arguments and _fitting(candidates[n], *arguments)]
+        return names[0] if len(names) == 1 else None
+
+    def _may_be(self, own: str, file: str, recorded: str) -> bool:
+        """Whether the function `own` in `file` is the recorded one, and not just a namesake."""
+        if own.rpartition(".")[2] != recorded.rpartition(".")[2]:
+            return not own.endswith(stem(own))  # a wrapper, such as `step_sharded` for `step`
+        homes = {c.definition.rpartition(":")[0] for c in self._by_stem[stem(own)][recorded]}
+        if own == recorded and short_path(file, self._directory) in homes:
+            return True
+        # It may have gone to another file or out of a function, but then it has left its place.
+        in_one_class = own.rpartition("<locals>.")[2] == recorded.rpartition("<locals>.")[2]
+        return in_one_class and recorded not in self._defined_in(homes)
+
+    def _defined_in(self, files: set[str]) -> Iterator[str]:
+        """The qualified names that these files define, if this run has imported them."""
+        for module in list(sys.modules.values()):
+            file = str(inspect.getattr_static(module, "__file__", ""))  # wakes no lazy module
+            if file.endswith(".py") and short_path(file, self._directory) in files:
+                yield from _qualified_names(ast.parse(Path(file).read_bytes()), "")
+
+
+def _fitting(calls: Sequence[SampledCall], args: Any, kwargs: Any) -> SampledCall | None:
+    """The first recorded call whose arguments these can stand for, with or without the axis."""
+    shapes = {path: shape_of(leaf) for path, leaf in argument_leaves(args, kwargs).items()}
+    for call in calls:
+        arrays = {node.path: node.array.shape for node in call.inputs if node.array}
+        same_leaves = arrays.keys() <= shapes.keys() <= {node.path for node in call.inputs}
+        if same_leaves and all(inferred.fits(shapes[path], arrays[path]) for path in arrays):
+            return call
+    return None
+
+
+def _qualified_names(parent: ast.AST, scope: str) -> Iterator[str]:
+    for node in ast.iter_child_nodes(parent):
+        inner = scope
+        if isinstance(node, ast.ClassDef):
+            inner = f"{scope}{node.name}."
+        elif isinstance(node, ast.FunctionDef):
+            yield scope + node.name
+            inner = f"{scope}{node.name}.<locals>."
+        yield from _qualified_names(node, inner)

@@ -1,20 +1,72 @@
-"""The rule for arrays too large to store: digests, an even sample, and weighted block sums.
+"""How an array is stored: whole or, if it is large, as digests, a sample and weighted block sums.
 
 Every constant and formula here is part of the file format.
 """
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 
 import numpy as np
 
-from pmap_compat._tools.compare.model import Summary
+from pmap_compat._tools.compare.model import StoredArray, Summary
 
 SAMPLE_SIZE = 1024
 _MOST_BLOCKS = 512
 BLOCK_COLUMNS = 4
+_PERIOD = 1_000_003  # of a stand-in; a prime, so that no two rows of a matrix line up
+
+
+def pack(
+    values: np.ndarray, max_elements: int | None, like: StoredArray | None = None
+) -> StoredArray:
+    """`like` is the array that it will be compared with, whose form it then takes."""
+    count = len(values) if values.ndim and values.size else 1
+    rows = np.ascontiguousarray(values).reshape(count, -1)
+    bits = rows.view(np.uint8)
+    odd_row = next((i for i in range(1, count) if not np.array_equal(bits[i], bits[0])), 0)
+    equal_rows = count > 1 and not odd_row
+    copies = count if equal_rows else 1
+    is_large = max_elements is not None and values.size // copies > max_elements
+    if like is not None and like.shape == values.shape:
+        is_large = like.summary is not None
+        copies = like.copies if is_large else copies
+    flat = rows[odd_row] if copies > 1 else rows.reshape(-1)
+    data = (flat[sample_positions(flat.size)] if is_large else flat).tobytes()
+    summary = _summarize(flat) if is_large else None
+    return StoredArray(values.shape, values.dtype.str, data, copies, summary, equal_rows)
+
+
+def elements(array: StoredArray) -> np.ndarray:
+    """The stored elements as a vector: all of them, or the sample."""
+    stored = np.frombuffer(array.data, array.storage)
+    return stored if array.summary else np.tile(stored, array.copies)
+
+
+def unpack(array: StoredArray) -> np.ndarray:
+    """The whole array or, for a large one, its *stand-in*: an array drawn from the sample.
+
+    A stand-in has the shape and the kind of values of the real array, and any run can build it
+    from a few kilobytes. Arrays of one size draw alike, so a weight keeps its optimizer's moments.
+    """
+    row = np.frombuffer(array.data, array.storage)
+    if array.summary is not None:
+        sample, size = row, summarized_size(array)
+        row = np.resize(sample[_draws()[:size] % len(sample)], size)
+        row[sample_positions(size)] = sample
+    if array.copies == 1:
+        return row.reshape(array.shape)
+    return np.broadcast_to(row.reshape(array.shape[1:]), array.shape)
+
+
+def blocks(summary: Summary) -> np.ndarray:
+    return np.frombuffer(summary.blocks, "<f8").reshape(-1, BLOCK_COLUMNS)
+
+
+def summarized_size(array: StoredArray) -> int:
+    return math.prod(array.shape) // array.copies
 
 
 def block_length(size: int) -> int:
@@ -25,6 +77,7 @@ def block_count(size: int) -> int:
     return -(-size // block_length(size))
 
 
+@functools.lru_cache(maxsize=256)
 def sample_positions(size: int) -> np.ndarray:
     """One position in each of many equal stretches, jittered so as not to follow a column."""
     count = min(size, SAMPLE_SIZE)
@@ -32,7 +85,7 @@ def sample_positions(size: int) -> np.ndarray:
     return (edges[:-1] + _scramble(count) % np.diff(edges)).astype(np.int64)
 
 
-def summarize(flat: np.ndarray) -> Summary:
+def _summarize(flat: np.ndarray) -> Summary:
     """Summarize a contiguous vector. Integers must match exactly, so a digest does for them."""
     if flat.dtype.kind not in "fc":
         return Summary(hashlib.sha256(flat.data).hexdigest(), "", b"")
@@ -64,6 +117,11 @@ def _weights(length: int) -> np.ndarray:
     bits = _scramble(2 * length).reshape(2, length)
     sizes = 0.5 + (bits >> np.uint64(12)) * 2.0**-53
     return np.where(bits & np.uint64(1), -sizes, sizes)
+
+
+@functools.cache
+def _draws() -> np.ndarray:
+    return (_scramble(_PERIOD) % np.uint64(SAMPLE_SIZE)).astype(np.int16)
 
 
 def _scramble(count: int) -> np.ndarray:

@@ -1,37 +1,98 @@
-"""What the processes of a run are to record."""
+"""What the processes of a run are to record, and how its launcher collects that."""
 
 from __future__ import annotations
 
-import dataclasses
 import os
-from collections.abc import Iterable
+from collections import Counter
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from pmap_compat._tools.compare.model import Limits, Recording, Tolerance
+from pmap_compat._tools.compare.file_format import Encoder, decode_call, decode_nodes
+from pmap_compat._tools.compare.model import (
+    AUTOMATIC,
+    NO_CALLS,
+    BaselineError,
+    Check,
+    Limits,
+    Noise,
+    Recording,
+    SampledCall,
+    Tolerance,
+    Total,
+)
 from pmap_compat._tools.trace import watching
 from pmap_compat._tools.trace.spool import Spool
 
+# The kinds of counter in a run's tally.
+MAPPED, MOVED, TRACED, NOTE = "mapped", "moved", "traced", "note"
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclass(frozen=True)
 class Task:
     limits: Limits
-    tolerance: Tolerance = dataclasses.field(default_factory=Tolerance)
     baseline: tuple[str, str] | None = None  # folder and stem, when comparing
+    tolerance: Tolerance = AUTOMATIC
     replay: bool = False
-    launched: bool = False  # whether the program's first process is a child of this one
-    pid: int = dataclasses.field(default_factory=os.getpid)
-    directory: str = dataclasses.field(default_factory=os.getcwd)  # what file names are relative to
+    directory: str = field(default_factory=os.getcwd)  # what file names are relative to
 
-    def save(self, spool: Spool, baseline: Iterable[Recording] = ()) -> None:
-        functions = {name for part in baseline for _, name in part.totals}
+    def save(self, spool: Spool) -> None:
         observer = f"{__package__}.recorder:Recorder"
-        watching.save(spool, observer, dataclasses.asdict(self), functions)
+        watching.save(spool, observer, asdict(self), outer_calls=True)
 
     @classmethod
     def load(cls, settings: dict[str, Any]) -> Task:
         limits, tolerance = Limits(**settings["limits"]), Tolerance(*settings["tolerance"])
-        return dataclasses.replace(cls(**settings), limits=limits, tolerance=tolerance)
+        return replace(cls(**settings), limits=limits, tolerance=tolerance)
 
-    @property
-    def in_first_process(self) -> bool:
-        return self.pid == (os.getppid() if self.launched else os.getpid())
+    def collect(self, spool: Spool, label: str) -> Recording:
+        """The calls of all the processes of a run that has ended."""
+        if not spool.intact:
+            raise BaselineError(
+                "a pmap call could not be recorded, for the reason printed on standard error. If "
+                f"the disk that holds {spool.folder.parent} is full, set TMPDIR to a larger one."
+            )
+        run = Recording(self.limits, label)
+        entries = sorted(spool.entries(), key=lambda entry: entry[0]["began"])
+        run.calls = [_call_of(*entry) for entry in entries]
+        if setups := [fields["environment"] for fields, _ in entries]:
+            run.environment = setups[0]
+            run.process_count = max(setup["process count"] for setup in setups)
+        for (kind, *fields), (count, _) in sorted(spool.totals().items()):
+            if kind in (TRACED, NOTE):
+                (run.traced if kind == TRACED else run.notes).extend(fields)
+            else:
+                process, function, ordered = fields
+                totals, key = run.moved_totals if kind == MOVED else run.totals, (process, function)
+                totals[key] = totals.get(key, NO_CALLS) + Total(count, ordered)
+        # Each process numbers its calls from 1, so a repeated number shows that several made them.
+        repeats = Counter((call.key, call.overall) for call in run.calls)
+        for call in run.calls:
+            if repeats[call.key, call.overall] > 1:
+                totals = run.moved_totals if call.moved else run.totals
+                totals[call.key] = Total(totals[call.key].calls, ordered=False)
+        return run
+
+
+def journal_entry(
+    call: SampledCall, began: int, environment: dict[str, Any], encoder: Encoder
+) -> dict[str, Any]:
+    """A call as a baseline stores it, and what is known only of the run in hand."""
+    return encoder.call(call) | {
+        "began": began,
+        "environment": environment,
+        "live": {"moved": call.moved, "overall": call.overall, "obstacle": call.obstacle},
+        "checks": [vars(x) | {"outputs": encoder.nodes(x.outputs)} for x in call.checks],
+    }
+
+
+def _call_of(entry: dict[str, Any], data: memoryview) -> SampledCall:
+    checks = tuple(
+        Check(
+            fields["recorded"],
+            fields["on_stand_ins"],
+            decode_nodes(fields, "outputs", data),
+            {path: Noise(*sizes) for path, sizes in fields["noise"].items()},
+        )
+        for fields in entry["checks"]
+    )
+    return replace(decode_call(entry, data), checks=checks, **entry["live"])

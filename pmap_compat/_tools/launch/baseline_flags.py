@@ -6,7 +6,7 @@ import argparse
 import math
 from typing import Any
 
-from pmap_compat._tools.compare.model import Limits, Tolerance
+from pmap_compat._tools.compare.model import Limits
 from pmap_compat._tools.launch.flags import positive_integer
 
 
@@ -29,7 +29,8 @@ RECORDING: dict[str, dict[str, Any]] = {
         "type": call_limit,
         "default": Limits.calls,
         "metavar": "N",
-        "help": "record the first N calls of each function, or `all` (default: %(default)s)",
+        "help": "record the first N calls of each function, or `all` (default: %(default)s), "
+        "besides the 8th, the 16th and so on, and the last",
     },
     "max-elements": {
         "type": positive_integer,
@@ -41,23 +42,26 @@ RECORDING: dict[str, dict[str, Any]] = {
 COMPARING: dict[str, dict[str, Any]] = {
     "rtol": {
         "type": tolerance,
-        "default": 1e-5,
         "metavar": "X",
-        "help": "relative tolerance for floating-point values (default: %(default)s)",
+        "help": "relative tolerance for floating-point values (default: 1e-05; less for the "
+        "update of a weight, more for 16-bit types)",
     },
     "atol": {
         "type": tolerance,
         "metavar": "X",
-        "help": "absolute tolerance (default: 1e-05, scaled down for arrays that stay below 1)",
+        "help": "absolute tolerance (default: 1e-05, scaled down for arrays that stay below 1, "
+        "plus each value's measured noise)",
     },
     "replay": {
         "action": "store_true",
-        "help": "give each call its recorded inputs, so that rounding cannot add up",
+        "help": "give the program's own calls their recorded inputs, and leave out the code "
+        "between them",
     },
     "ignore": {
         "action": "append",
         "default": [],
         "metavar": "PATH",
-        "help": "leave out a value and all below it, such as \"out[1]['time']\"; may be repeated",
+        "help": "leave out a value and all below it, such as \"out[1]['time']\", or a whole "
+        "function, as in 'eval_step:*'; may be repeated",
     },
 }

@@ -14,10 +14,10 @@ import pytest
 
 from pmap_compat import _observers
 from pmap_compat._tools.compare.folder import PROGRAM, Folder
-from pmap_compat._tools.compare.model import BaselineError, Limits, Tolerance
+from pmap_compat._tools.compare.model import BaselineError, Limits, Terms, Tolerance
 from pmap_compat._tools.launch.settings import Settings, exported
-from pmap_compat._tools.pytest_plugin.trial import Terms, Trial
-from pmap_compat._tools.trace import tap
+from pmap_compat._tools.pytest_plugin.trial import Trial
+from pmap_compat._tools.trace import outer_calls
 
 _TRIAL = pytest.StashKey[Trial]()
 
@@ -49,8 +49,8 @@ class BaselinePlugin:
         undo = contextlib.ExitStack()
         config.add_cleanup(undo.close)
         undo.enter_context(_observers.observing(self._observe))
-        if self._comparing:  # Modules jit their functions on import, before any test is known.
-            undo.enter_context(tap.following(self._recorded_functions()))
+        # Modules jit their functions on import, before any test is known.
+        undo.enter_context(outer_calls.following(self._observe))
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._collected.add(_stem(self._name(item)))
@@ -122,8 +122,8 @@ class BaselinePlugin:
         self._summary.append(f"{verb} {self._calls} pmap call(s) in {self._tests} test(s).")
         if self._partial:
             self._summary.append(
-                f"Left out in {self._partial} test(s): later calls, parts of large arrays, or "
-                "calls under a transformation."
+                f"Left out in {self._partial} test(s): calls between samples, or parts of large "
+                "arrays."
             )
         problems = [] if self._calls else [f"Failed: nothing was {verb.lower()}."]
         if session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
@@ -153,11 +153,6 @@ class BaselinePlugin:
     def _observe(self, map: _observers.Map, proceed: Any, args: Any, kwargs: Any) -> Any:
         trial = self._watched[-1]
         return trial.recorder(map, proceed, args, kwargs) if trial else proceed(*args, **kwargs)
-
-    def _recorded_functions(self) -> Iterator[str]:
-        for stem in self._stems:
-            with contextlib.suppress(BaselineError):  # its own test will say so
-                yield from (name for part in self._folder.load(stem) for _, name in part.totals)
 
     def _name(self, item: pytest.Item) -> str:
         inside_file = [node.name for node in item.listchain() if node.path == item.path][1:]

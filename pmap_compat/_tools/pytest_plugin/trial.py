@@ -6,21 +6,13 @@ import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
-from pmap_compat._tools.compare.comparison import compare, part_for
+from pmap_compat._tools.compare.comparison import compare
 from pmap_compat._tools.compare.folder import Folder
-from pmap_compat._tools.compare.journal import merge_journals
-from pmap_compat._tools.compare.model import BaselineError, Limits, Recording, Tolerance
-from pmap_compat._tools.compare.render import comparison_text, omissions
+from pmap_compat._tools.compare.model import BaselineError, Limits, Recording, Terms
+from pmap_compat._tools.compare.report import comparison_text, omissions
 from pmap_compat._tools.compare.task import Task
 from pmap_compat._tools.trace.spool import Spool
 from pmap_compat._tools.trace.watching import LazyObserver
-
-
-class Terms(NamedTuple):
-    tolerance: Tolerance = Tolerance()
-    replay: bool = False
-    ignore: tuple[str, ...] = ()
-    written_for: str | None = None
 
 
 class Verdict(NamedTuple):
@@ -36,15 +28,15 @@ class Trial:
         self._name = name
         self._parts: list[Recording] | None = None  # None while recording
         self._unreadable: str | None = None
-        self._limits, self._terms = Limits(), Terms()
+        self._task, self._terms = Task(Limits()), Terms()
         self.stem = stem
         self.spool = self._undo.enter_context(Spool.temporary())
         self.recorder = LazyObserver(self.spool)
         self.ended = False
 
     def begin_recording(self, limits: Limits, root: Path) -> None:
-        self._limits = limits
-        Task(limits, directory=str(root)).save(self.spool)
+        self._task = Task(limits, directory=str(root))
+        self._task.save(self.spool)
 
     def begin_comparing(self, terms: Terms, root: Path, has_baseline: bool) -> None:
         self._parts, self._terms = [], terms
@@ -53,21 +45,23 @@ class Trial:
                 self._parts = self._folder.load(self.stem)
         except BaselineError as error:
             self._unreadable = str(error)
-        self._limits = self._parts[0].limits if self._parts else Limits()
+        limits = self._parts[0].limits if self._parts else Limits()
         source = (str(self._folder.path), self.stem) if self._parts else None
-        task = Task(self._limits, terms.tolerance, source, terms.replay, directory=str(root))
-        task.save(self.spool, self._parts)
+        self._task = Task(limits, source, terms.tolerance, terms.replay, str(root))
+        self._task.save(self.spool)
 
     def conclude(self) -> Verdict:
         if self._unreadable:
             return Verdict(failure=self._unreadable)
         try:
-            run = merge_journals(self.spool, self._limits, self._name)
+            self.recorder.finish()
+            run = self._task.collect(self.spool, self._name)
             return self._save(run) if self._parts is None else self._judge(self._parts, run)
         except (BaselineError, OSError) as error:
             return Verdict(failure=str(error))
 
     def close(self) -> None:
+        self.recorder.finish()
         self._undo.close()
 
     def _save(self, run: Recording) -> Verdict:
@@ -83,7 +77,6 @@ class Trial:
                 "This test calls a pmap, but it has no baseline. Record it with --pmap-record."
             )
             return Verdict(0, bool(run.traced), failure if run.has_results else None)
-        tolerance, _, ignore, written_for = self._terms
-        comparison = compare(part_for(parts, run), run, tolerance, ignore, written_for)
+        comparison = compare(parts, run, self._terms)
         failure_text = None if comparison.agrees else comparison_text(comparison)
         return Verdict(comparison.compared, bool(omissions(comparison.baseline)), failure_text)

@@ -1,7 +1,6 @@
 """Feed the observer hook with the calls that do not pass through our own engine.
 
-Those are the calls of JAX's own `pmap`, of `jit(pmap(f))`, and of recorded functions that have
-moved to `jit` or `shard_map`. Every other result of these factories is left as it is.
+Those are the calls of JAX's own `pmap`, and of `jit(pmap(f))`.
 """
 
 from __future__ import annotations
@@ -10,48 +9,45 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any
 
 from pmap_compat import _observers
 from pmap_compat._import_hook import after_import
 from pmap_compat._observers import Map
-from pmap_compat._tools.trace.identity import identify, map_of, stem
+from pmap_compat._tools.trace.identity import map_of
 
 _Factory = Callable[..., Any]
 
-_followed: list[frozenset[str]] = []
-
-
-def has_moved(map: Map) -> bool:
-    """Whether this is no pmap but a `jit` or a `shard_map`, whose values lack the leading axis."""
-    return "moved" in map.options
-
-
-@contextlib.contextmanager
-def following(functions: Iterable[str]) -> Iterator[None]:
-    """Observe the functions of these names that are given to `jit` or `shard_map` meanwhile."""
-    stems = frozenset(map(stem, functions))
-    _followed.append(stems)
-    try:
-        yield
-    finally:
-        _followed.remove(stems)
+Notify = Callable[[Map, Callable[..., Any], Any, Any], Any]  # as `_observers.notify`
 
 
 def tapped() -> contextlib.ExitStack:
     """Wrap JAX's factories, once jax is imported, until closed."""
+
+    def wrap_pmap(original: _Factory) -> _Factory | None:
+        is_jaxs = original.__module__.startswith("jax")  # our own pmap tells the hook itself
+        return observed(original) if is_jaxs else None
+
+    undo = wrapped_in_jax({("jax", "pmap"): wrap_pmap, ("jax", "jit"): _wrap_jit})
+    _observers.watch_again.append(PmapFunction)
+    undo.callback(_observers.watch_again.pop)
+    return undo
+
+
+def wrapped_in_jax(
+    wrappings: Mapping[tuple[str, str], Callable[[_Factory], _Factory | None]],
+) -> contextlib.ExitStack:
+    """Replace the functions of these modules and names, once jax is imported, until closed."""
     undo = contextlib.ExitStack()
 
     def wrap() -> None:
-        namespace = vars(sys.modules["jax"])
-        for name, wrapping in (("pmap", _wrap_pmap), ("jit", _wrap), ("shard_map", _wrap)):
-            original = namespace.get(name)
-            if original is None or (name == "pmap" and not original.__module__.startswith("jax")):
-                continue  # our own pmap tells the hook itself
-            namespace[name] = wrapper = functools.wraps(original)(wrapping(original))
-            undo.callback(_restore, namespace, name, wrapper, original)
+        for (module, name), wrapping in wrappings.items():
+            namespace = vars(sys.modules[module])
+            if (original := namespace.get(name)) and (wrapper := wrapping(original)):
+                namespace[name] = functools.wraps(original)(wrapper)
+                undo.callback(_restore, namespace, name, wrapper, original)
 
     undo.callback(after_import("jax", wrap))
     return undo
@@ -62,7 +58,9 @@ def _restore(namespace: dict[str, Any], name: str, wrapper: Any, original: Any) 
         namespace[name] = original
 
 
-def _wrap_pmap(factory: _Factory) -> _Factory:
+def observed(factory: _Factory) -> _Factory:
+    """A factory like `pmap`, whose functions report their calls to the observers."""
+
     def pmap(*args: Any, **kwargs: Any) -> Any:
         mapped = factory(*args, **kwargs)
         if isinstance(mapped, PmapFunction):  # the taps of two launchers
@@ -74,41 +72,41 @@ def _wrap_pmap(factory: _Factory) -> _Factory:
     return pmap
 
 
-def _wrap(factory: _Factory) -> _Factory:
-    def wrapper(*args: Any, **options: Any) -> Any:
+def _wrap_jit(factory: _Factory) -> _Factory:
+    def jit(*args: Any, **options: Any) -> Any:
         made = factory(*args, **options)
         fun = args[0] if args else options.get("fun")
         if fun is None:  # a decorator, which has yet to get its function
-            return functools.partial(wrapper, **options)
-        if isinstance(made, _Proxy):
-            return made
-        map = map_of(fun) if factory.__name__ == "jit" else None
-        if map is None and any(stem(identify(fun).name) in stems for stems in _followed):
-            map = Map(fun, {"moved": factory.__name__}, _observers.caller())
-        return made if map is None else _Transformed(made, map)
+            return functools.partial(jit, **options)
+        map = map_of(fun)
+        return made if map is None or type(made) is Transformed else Transformed(made, map)
 
-    return wrapper
+    return jit
 
 
 class _Proxy:
-    def __init__(self, target: Any, map: Map) -> None:
+    def __init__(self, target: Any, map: Map, notify: Notify = _observers.notify) -> None:
         self._pmap_target = target
         self._map = map
+        self._notify = notify
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _observers.notify(self._map, self._pmap_target, args, kwargs)
+        return self._notify(self._map, self._pmap_target, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(object.__getattribute__(self, "_pmap_target"), name)
         if name not in ("trace", "lower", "compile"):
             return attribute
-        return lambda *args, **kwargs: _Stage(attribute(*args, **kwargs), self._map)
+        return functools.partial(self._stage, name, attribute)
+
+    def _stage(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return Stage(method(*args, **kwargs), self._map, self._notify)
 
     def __repr__(self) -> str:
         return repr(self._pmap_target)
 
 
-class _Stage(_Proxy):
+class Stage(_Proxy):
     """A step of `f.trace(...).lower().compile()`, whose end is called in place of `f`."""
 
     @property  # type: ignore[misc]
@@ -117,8 +115,8 @@ class _Stage(_Proxy):
 
 
 class _Function(_Proxy):
-    def __init__(self, target: Any, map: Map) -> None:
-        super().__init__(target, map)
+    def __init__(self, target: Any, map: Map, notify: Notify = _observers.notify) -> None:
+        super().__init__(target, map, notify)
         functools.update_wrapper(self, target, updated=())
         self.__wrapped__ = getattr(target, "__wrapped__", target)
 
@@ -129,19 +127,18 @@ class _Function(_Proxy):
         return self
 
     def __reduce_ex__(self, protocol: object) -> Any:
+        if self._is_global():
+            return self.__qualname__  # a decorated function pickles by name
+        return _observers.unpickled, (self._pmap_target, self._map)
+
+    def _is_global(self) -> bool:
         name = getattr(self, "__qualname__", "")
-        if getattr(sys.modules.get(self.__module__), name, None) is self:
-            return name  # a decorated function pickles by name
-        return _restored, (type(self), self._pmap_target, self._map)
-
-
-def _restored(kind: type[_Function], target: Any, map: Map) -> _Function:
-    return kind(target, map)
+        return getattr(sys.modules.get(self.__module__), name, None) is self
 
 
 class PmapFunction(_Function):  # Haiku and chex know a pmapped function by this name
     pass
 
 
-class _Transformed(_Function, _Stage):
-    """The result of `jit` or `shard_map`."""
+class Transformed(_Function, Stage):
+    """The result of `jit` or another transformation."""

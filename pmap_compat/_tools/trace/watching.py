@@ -6,23 +6,30 @@ import json
 import os
 import pkgutil
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from pmap_compat._observers import Map, Observer, observing
+from pmap_compat._tools.trace.outer_calls import following
 from pmap_compat._tools.trace.spool import Spool
-from pmap_compat._tools.trace.tap import following, tapped
+from pmap_compat._tools.trace.tap import tapped
 
 
 def save(
-    spool: Spool, observer: str, settings: dict[str, Any], functions: Iterable[str] = ()
+    spool: Spool,
+    observer: str,
+    settings: dict[str, Any],
+    *,
+    startup: str | None = None,
+    outer_calls: bool = False,
 ) -> None:
     """`observer` is a `module:callable` that takes the spool and `settings`.
 
-    `functions` names those to be followed once they have left pmap.
+    `startup` is another, which also takes an `ExitStack`, and runs in each process before its
+    script. With `outer_calls`, the observer sees the calls of JAX's transformations too.
     """
-    plan = {"observer": observer, "settings": settings, "functions": sorted(functions)}
+    plan = {"observer": observer, "settings": settings, "startup": startup, "outer": outer_calls}
     (spool.folder / "plan.json").write_text(json.dumps(plan))
 
 
@@ -50,11 +57,23 @@ class LazyObserver:
             return proceed(*args, **kwargs)
         return self._observers[pid](map, proceed, args, kwargs)
 
+    def finish(self) -> None:
+        """Tell an observer that has a `finish` of its own that no more calls will come."""
+        getattr(self._observers.get(os.getpid()), "finish", lambda: None)()
+
 
 def watch(folder: str, undo: ExitStack) -> None:
     """Carry out the plan in the spool at `folder` on this process's calls."""
     spool = Spool(folder)
+    plan: dict[str, Any] = {}
     with spool.guard("read the launcher's plan"):
-        undo.enter_context(following(_load(spool)["functions"]))
+        plan = _load(spool)
+    observer = LazyObserver(spool)
+    if plan.get("outer"):
+        undo.enter_context(following(observer))
     undo.enter_context(tapped())
-    undo.enter_context(observing(LazyObserver(spool)))
+    undo.enter_context(observing(observer))
+    undo.callback(observer.finish)
+    if startup := plan.get("startup"):
+        with spool.guard("start watching"):
+            pkgutil.resolve_name(startup)(spool, plan["settings"], undo)

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pmap_compat._errors import count
-from pmap_compat._tools.compare import advice
+from pmap_compat._tools.compare import diagnosis
 from pmap_compat._tools.compare.comparison import Comparison, Divergence
+from pmap_compat._tools.compare.leaves import Difference
 from pmap_compat._tools.compare.model import Recording
-from pmap_compat._tools.compare.values import Difference
 from pmap_compat._tools.files import printable
 
 _MOST_LISTED = 5
@@ -40,18 +40,25 @@ def comparison_json(comparison: Comparison) -> str:
         "version": 1,
         "agrees": comparison.agrees,
         "calls_compared": comparison.compared,
-        "rtol": comparison.tolerance.relative(),
-        "atol": comparison.tolerance.atol,
+        "rtol": comparison.terms.tolerance.relative(),
+        "atol": comparison.terms.tolerance.atol,
         "divergences": [_divergence_fields(entry) for entry in comparison.divergences],
         "problems": comparison.problems,
         "environment": [
             {"name": name, "recorded": old, "now": new, "effect": _CONSEQUENCES.get(name)}
             for name, old, new in _environment_changes(comparison)
         ],
-        "left_out": omissions(comparison.baseline) + comparison.run.notes,
+        "left_out": _left_out(comparison),
         "passing_tolerance": comparison.passing,
-        "written_for": advice.version_to_suggest(comparison),
+        "written_for": diagnosis.version_to_suggest(comparison),
         "moved": _moved(comparison),
+        "calls_made": _calls_made(comparison.run),
+        "unjudged": [{"function": f, "reason": why} for f, why in comparison.unjudged.items()],
+        "noisy": [
+            {"function": function, "path": path, "calls": calls}
+            for (function, path), calls in comparison.noisy.items()
+        ],
+        "causes": _causes(comparison),
     }
     return json.dumps(report, indent=2)
 
@@ -59,12 +66,11 @@ def comparison_json(comparison: Comparison) -> str:
 def omissions(recording: Recording) -> list[str]:
     """What a recording does not hold in full."""
     notes = []
-    total = sum(total.calls for total in recording.totals.values())
-    if later := total - len(recording.calls):
-        notes.append(
-            f"{count(later, 'later call')}: only counted, after the first "
-            f"{recording.limits.calls} of each function"
-        )
+    if skipped := _calls_made(recording) - len(recording.calls):
+        sampled = f"the first {recording.limits.calls} of each function"
+        if recording.has_outer_calls:
+            sampled += ", each whose number is a power of two, and the last"
+        notes.append(f"{count(skipped, 'call')}: only counted, since the baseline holds {sampled}")
     arrays = [node.array for call in recording.calls for node in (*call.inputs, *call.outputs)]
     if large := sum(array is not None and array.summary is not None for array in arrays):
         notes.append(
@@ -73,14 +79,17 @@ def omissions(recording: Recording) -> list[str]:
         )
     if recording.traced:
         names = printable(", ".join(recording.traced))
-        notes.append(f"calls under jit, grad or another transformation, of {names}")
+        notes.append(f"calls of {names} under a transformation that shows no values")
     return notes
 
 
-def difference_lines(found: Sequence[Difference]) -> Iterator[str]:
-    yield from map(str, found[:_MOST_LISTED])
-    if len(found) > _MOST_LISTED:
-        yield f"... and {len(found) - _MOST_LISTED} more"
+def difference_lines(found: Sequence[Difference]) -> list[str]:
+    return _shortened(list(map(str, found)))
+
+
+def _shortened(items: list[str]) -> list[str]:
+    rest = len(items) - _MOST_LISTED
+    return items[:_MOST_LISTED] + [f"... and {rest} more"] * (rest > 0)
 
 
 def _comparison_lines(comparison: Comparison) -> Iterator[str]:
@@ -97,19 +106,64 @@ def _comparison_lines(comparison: Comparison) -> Iterator[str]:
     for name, old, new in _environment_changes(comparison):
         effect = f" ({_CONSEQUENCES[name]})" if name in _CONSEQUENCES else ""
         yield f"Changed since the recording: {name}, {old or 'unset'} -> {new or 'unset'}{effect}"
-    yield from advice.remedies(comparison)
+    yield from diagnosis.remedies(comparison)
     if moved := _moved(comparison):
         yield f"Followed to jit or shard_map: {', '.join(moved)}"
-    for note in omissions(comparison.baseline) + comparison.run.notes:
-        yield f"Left out: {note}"
+    for function, (number, size) in comparison.drifted.items():
+        yield (
+            f"Drift: from call {number} on, the inputs of {function} are off by up to {size:.1g} "
+            "of their size, so its calls were judged on their recorded inputs."
+        )
+    if noisy := [f"{f}:{path} in {count(n, 'call')}" for (f, path), n in comparison.noisy.items()]:
+        yield f"Too noisy to judge: {', '.join(_shortened(noisy))}"
+    yield from (f"Left out: {note}" for note in _left_out(comparison))
+    for function, reason in comparison.unjudged.items():
+        yield (
+            f"NOT JUDGED: {function}, because {reason}. To accept that, pass --ignore "
+            f"{diagnosis.waiver(function)}."
+        )
+    yield _verdict(comparison)
+
+
+def _verdict(comparison: Comparison) -> str:
     verdict = "agrees with" if comparison.agrees else "DIFFERS from"
-    yield f"The run {verdict} the baseline: {count(comparison.compared, 'call')} compared."
+    if comparison.unjudged and not comparison.divergences and not comparison.problems:
+        verdict = "could NOT BE JUDGED against"
+    totals, coverage = comparison.baseline.totals, ""
+    short = [key for key in totals if 0 < comparison.latest.get(key, 0) < totals[key].calls]
+    if short := [key for key in short if totals[key].ordered]:
+        ends = [f"{key[1]} only up to call {comparison.latest[key]}" for key in short]
+        coverage = f" ({', '.join(_shortened(list(dict.fromkeys(ends))))})"
+    functions = count(len({name for _, name in comparison.judged}), "function")
+    return (
+        f"The run {verdict} the baseline: {count(comparison.compared, 'call')} compared, out of "
+        f"{_calls_made(comparison.run)}, in {functions}{coverage}. That covers what those calls "
+        "took and returned, not what the program prints or saves."
+    )
+
+
+def _calls_made(recording: Recording) -> int:
+    return sum(total.calls for total in recording.totals.values())
+
+
+def _left_out(comparison: Comparison) -> list[str]:
+    replay = ["the code between calls, as --replay asks"] * comparison.terms.replay
+    return omissions(comparison.baseline) + replay + comparison.run.notes
+
+
+def _causes(comparison: Comparison) -> list[str]:
+    """From the first call that shows any: under warm-up, the earliest has moved too little."""
+    entries, processes = comparison.divergences, comparison.baseline.process_count
+    of_first = (entry for entry in entries if entry.function == entries[0].function)
+    return next(filter(None, (diagnosis.causes(entry, processes) for entry in of_first)), [])
 
 
 def _heading(entry: Divergence, clustered: bool) -> str:
     place = f" ({entry.call.definition})" if entry.call else ""
     process = f" in process {entry.process}" if clustered else ""
     outcome = {"different": "differs", "missing": "never came", "new": "is new"}[entry.kind]
+    if any(difference.kind != "values" for difference in entry.inputs):
+        outcome = "ran with other arguments"
     return f"{entry.function}{place}, call {entry.number}{process} {outcome}"
 
 
@@ -119,18 +173,24 @@ def _moved(comparison: Comparison) -> list[str]:
 
 def _explanation(entry: Divergence, comparison: Comparison) -> Iterator[str]:
     if entry.call:
-        yield f"called at {entry.call.site}"
+        through = f", through the {entry.call.through}" if entry.call.through else ""
+        yield f"called at {entry.call.site}{through}"
     if entry.detail:
         yield entry.detail
         if entry.kind == "missing":
-            yield advice.about_missing(entry, comparison)
+            yield from diagnosis.about_missing(entry, comparison)
         return
     yield from difference_lines(entry.outputs)
+    causes = _causes(comparison)
+    if entry.is_isolated:
+        yield from diagnosis.about_place(entry, bool(causes))
     if entry.inputs:
-        yield "The inputs already differed, so the cause lies before this call:"
+        if entry.is_isolated:
+            yield "Its inputs differed too:"
+        else:
+            yield "The inputs already differed, so the cause lies before this call:"
         yield from (f"  {line}" for line in difference_lines(entry.inputs))
-    else:
-        yield from advice.about_outputs(entry)
+    yield from (f"Likely cause: {cause}" for cause in causes)
 
 
 def _environment_changes(comparison: Comparison) -> list[tuple[str, Any, Any]]:
@@ -148,7 +208,7 @@ def _divergence_fields(entry: Divergence) -> dict[str, Any]:
         "called_at": entry.call and entry.call.site,
         "detail": entry.detail,
         "inputs_differed": bool(entry.inputs),
-        "inputs_drifted": bool(entry.drift),
+        "inputs_drifted": entry.inputs_drifted,
         "inputs": [_difference_fields(difference) for difference in entry.inputs],
         "outputs": [_difference_fields(difference) for difference in entry.outputs],
     }

@@ -1,4 +1,4 @@
-"""Values of a function that has left pmap, in the layout in which its calls were recorded."""
+"""Conversions on the host, for values whose role follows from their shape under pmap and now."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from pmap_compat._tools.trace.reading import is_global, read_pieces, shape_of
-
 Shape = tuple[int, ...]
 
 
@@ -19,31 +17,35 @@ def fits(shape: Shape, recorded: Shape) -> bool:
     return _is_split(shape, recorded) or _copied_axes(shape, recorded) is not None
 
 
-def as_recorded(leaf: Any, values: np.ndarray, recorded: Shape) -> np.ndarray:
-    """The `values` of `leaf` in the recorded shape; or as they are, if they do not fit it."""
-    is_array = isinstance(leaf, jax.Array)
-    spans = is_global(leaf)
-    shape = shape_of(leaf) if spans else values.shape
-    pieces = read_pieces(leaf) if is_array else [((), values)]
-    whole = [data.astype(values.dtype) for _, data in pieces if data.shape == shape]
+def to_rows(
+    shape: Shape,
+    values: np.ndarray | None,
+    pieces: Sequence[tuple[Any, np.ndarray]],
+    recorded: Shape,
+) -> np.ndarray | None:
+    """A global array in the recorded shape, if it fits that.
+
+    `pieces` are the index and the values of each local shard. `values` are those of the whole
+    array, or None if it spans several processes.
+    """
+    copies = [data for _, data in pieces if data.shape == shape]
+    if values is None and copies:
+        values = copies[0]
     if _is_split(shape, recorded):
-        if spans and not whole:
-            own = _own_rows(pieces, shape)
-        else:
-            own = whole[0] if spans else values
-            if own.size > math.prod(recorded):
-                own = np.split(own, jax.process_count())[jax.process_index()]
+        own = _own_rows(pieces, shape) if values is None else values
+        if values is not None and values.size > math.prod(recorded):
+            own = np.split(values, jax.process_count())[jax.process_index()]
         if own is not None and own.size == math.prod(recorded):
-            return own.astype(values.dtype).reshape(recorded)
-    elif (axes := _copied_axes(shape, recorded)) is not None and (whole or not spans):
+            return own.reshape(recorded)
+    elif (axes := _copied_axes(shape, recorded)) is not None and values is not None:
         # Each device's own copy: after a lost pmean they differ, whatever the sharding says.
-        copies, sizes = whole or [values], [recorded[axis] for axis in axes]
+        copies, sizes = copies or [values], [recorded[axis] for axis in axes]
         rows = np.stack([copies[i % len(copies)] for i in range(math.prod(sizes))])
         return np.moveaxis(rows.reshape(*sizes, *shape), range(len(axes)), axes)
-    return values
+    return None
 
 
-def as_live(values: np.ndarray, shape: Shape) -> np.ndarray | None:
+def from_rows(values: np.ndarray, shape: Shape) -> np.ndarray | None:
     """Recorded values as this process's part of an array of `shape`, if they fit it."""
     if values.shape == shape:
         return values

@@ -1,0 +1,1 @@
+"""Holds the one module here that pickles name. Baselines are in `compare`."""

@@ -1,0 +1,287 @@
+"""Call a function again, beside the program, on recorded inputs and on nudged ones.
+
+A late call is judged on the inputs that it had in the baseline, so that drift does not count. Large
+inputs are not stored: both runs then call the function on their stand-ins (see `summary.unpack`).
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pmap_compat import _events
+from pmap_compat._observers import Map
+from pmap_compat._roles import inferred
+from pmap_compat._tools.compare import comparator
+from pmap_compat._tools.compare.capture import argument_leaves
+from pmap_compat._tools.compare.leaves import (
+    are_identical,
+    differences,
+    noise_between,
+    state_of,
+)
+from pmap_compat._tools.compare.model import (
+    NO_NOISE,
+    Check,
+    Exchange,
+    Nodes,
+    Noise,
+    SampledCall,
+    Tolerance,
+)
+from pmap_compat._tools.compare.summary import unpack
+from pmap_compat._tools.trace.reading import is_key, shape_of
+
+Values = Mapping[str, np.ndarray]  # by path, in the recorded layout
+
+_CLUSTER_TRIALS = 6
+
+
+class Obstacle(Exception):
+    """Why a function cannot be called again. The text follows "because"."""
+
+
+class _Traits(NamedTuple):
+    """What the trace of a function says about calling it again."""
+
+    prints: bool  # has debugging callbacks, which JAX itself is free to repeat
+    has_other_effects: bool
+    has_while_loop: bool
+    narrowest: str  # the floating-point type with the least precision that it computes in
+
+
+class _Pattern:
+    """The arguments of a call, as a pattern for others. Its arrays may since have been donated."""
+
+    def __init__(self, args: Any, kwargs: Any) -> None:
+        self.leaves = argument_leaves(args, kwargs)
+        self._structure = jax.tree.structure((args, kwargs))
+
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        """Equal for calls that most likely share a trace."""
+        return tuple(
+            x if isinstance(x, (bool, str)) else getattr(x, "shape", None)
+            for x in self.leaves.values()
+        )
+
+    def with_leaves(self, leaves: Mapping[str, Any]) -> tuple[Any, Any]:
+        return self._structure.unflatten(leaves.get(path, x) for path, x in self.leaves.items())
+
+    def with_values(self, nodes: Nodes, kept: Values) -> tuple[Any, Any]:
+        """A leaf for which there is no value that fits stays as it is."""
+        leaves = {}
+        with _aside():
+            for node in nodes:
+                if node.array and node.path in self.leaves:
+                    rows = kept[node.path] if node.path in kept else unpack(node.array)
+                    leaves[node.path] = _like(self.leaves[node.path], node.kind, rows)
+        return self.with_leaves(leaves)
+
+
+def replayed(args: Any, kwargs: Any, recorded: Nodes) -> tuple[Any, Any]:
+    """`(args, kwargs)` with the recorded values of all the arrays that were stored whole."""
+    whole = tuple(node for node in recorded if node.array and not node.array.summary)
+    return _Pattern(args, kwargs).with_values(whole, {})
+
+
+_known_traits: weakref.WeakKeyDictionary[Map, dict[Any, _Traits]] = weakref.WeakKeyDictionary()
+
+
+def _traits_of(proceed: Callable[..., Any], pattern: _Pattern) -> _Traits:
+    def call(arrays: dict[str, Any]) -> None:
+        args, kwargs = pattern.with_leaves(arrays)
+        proceed(*args, **kwargs)
+
+    # Only the types of the arrays are read, which a donated one still has.
+    arrays = {p: x for p, x in pattern.leaves.items() if isinstance(x, (jax.Array, np.ndarray))}
+    with _aside():
+        jaxpr = jax.make_jaxpr(call)(arrays)
+    effects = {type(effect).__name__ for effect in jaxpr.effects} - {"NamedAxisEffect"}
+    debugging = {name for name in effects if "Debug" in name}
+    equations = list(_equations(jaxpr))
+    dtypes = {str(getattr(var.aval, "dtype", "")) for eqn in equations for var in eqn.outvars}
+    return _Traits(
+        bool(debugging),
+        effects != debugging,
+        any(equation.primitive.name == "while" for equation in equations),
+        max(dtypes, key=comparator.epsilon, default=""),
+    )
+
+
+class Rerunner:
+    """Repeats one call of the program."""
+
+    def __init__(
+        self,
+        map: Map,
+        proceed: Callable[..., Any],
+        arguments: tuple[Any, Any],
+        read: Callable[[Any, Nodes], Nodes],
+        in_lockstep: bool,
+    ) -> None:
+        """`read` captures a result in the form of some nodes.
+
+        The processes of a cluster repeat a call only if they are `in_lockstep`. Each then repeats
+        it equally often, whatever it finds, or their collectives would hang.
+        """
+        self._map, self._proceed, self._read, self._in_lockstep = map, proceed, read, in_lockstep
+        self._pattern = _Pattern(*arguments)
+
+    @functools.cached_property
+    def _traits(self) -> _Traits:
+        known, signature = _known_traits.setdefault(self._map, {}), self._pattern.signature
+        if signature not in known:
+            known[signature] = _traits_of(self._proceed, self._pattern)
+        return known[signature]
+
+    @property
+    def _obstacle(self) -> str | None:
+        if jax.process_count() > 1 and not self._in_lockstep:
+            return "the other processes of the cluster might not repeat the call"
+        if self._traits.has_other_effects:
+            return "it has side effects, such as an io_callback"
+        return None
+
+    def on_stand_ins(self, inputs: Nodes, outputs: Nodes) -> Exchange:
+        """For a baseline. Recording must not show, so even a function that prints is refused."""
+        if self._obstacle or self._traits.prints:
+            raise Obstacle(self._obstacle or "it has callbacks")
+        if self._traits.has_while_loop and any(
+            node.array and node.array.summary for node in inputs
+        ):
+            raise Obstacle("its while loop might never end on stand-ins")
+        exchange = Exchange(inputs, self._run(inputs, outputs, {}))
+        if _count_nans(exchange.outputs) > _count_nans(outputs):
+            raise Obstacle("it gives NaN for stand-ins")
+        return exchange
+
+    def check(
+        self,
+        position: int,
+        recorded: SampledCall,
+        live: SampledCall,
+        kept: Values,
+        tolerance: Tolerance,
+    ) -> Check:
+        """What the function returns for the inputs of `recorded`, with the noise if that differs.
+
+        `kept` has the live inputs that are too large for the baseline.
+        """
+        in_lockstep = self._in_lockstep
+        is_same = are_identical(recorded.inputs, live.inputs) and not in_lockstep
+        reference: SampledCall | Exchange | None = recorded
+        if not is_same and not recorded.has_whole_inputs:
+            reference, kept = recorded.stand_ins, {}
+        if reference is None:
+            raise Obstacle("the baseline does not hold its large or donated inputs")
+        inputs, expected = reference.inputs, reference.outputs
+        outputs = live.outputs if is_same else self._run(inputs, expected, kept)
+        state = state_of(inputs, expected)
+        noise: dict[str, Noise] = {}
+        trials = _CLUSTER_TRIALS if in_lockstep else comparator.TRIALS
+        for trial in range(trials if tolerance.atol is None else 0):
+            found = differences(expected, outputs, tolerance, state, noise)
+            if not in_lockstep and not any(entry.kind == "values" for entry in found):
+                break
+            if self._obstacle:
+                break  # The live call has been judged, only without its noise.
+            nudged, values = _nudged(inputs, kept, trial, self._traits.narrowest)
+            results = self._run(nudged, expected, values)
+            for path, measured in noise_between(outputs, results, state, nudged):
+                noise[path] = noise.get(path, NO_NOISE) | measured
+        return Check(position, reference is not recorded, outputs, noise)
+
+    def _run(self, inputs: Nodes, like: Nodes, kept: Values) -> Nodes:
+        if self._obstacle:
+            raise Obstacle(self._obstacle)
+        args, kwargs = self._pattern.with_values(inputs, kept)
+        with _aside():
+            result = self._proceed(*args, **kwargs)
+        del args, kwargs
+        return self._read(result, like)
+
+
+@contextlib.contextmanager
+def _aside() -> Iterator[None]:
+    with _events.muted(), jax.transfer_guard("allow"):
+        yield
+
+
+def _equations(holder: Any) -> Iterator[Any]:
+    """Those of every jaxpr in a parameter of an equation, at any depth."""
+    if isinstance(holder, (tuple, list)):
+        for item in holder:
+            yield from _equations(item)
+    elif hasattr(holder, "eqns"):
+        for equation in holder.eqns:
+            yield equation
+            yield from _equations(list(equation.params.values()))
+    elif hasattr(holder, "jaxpr"):
+        yield from _equations(holder.jaxpr)
+
+
+def _count_nans(nodes: Nodes) -> int:
+    stored = (np.frombuffer(node.array.data, node.array.storage) for node in nodes if node.array)
+    return sum(bool((values != values).any()) for values in stored)
+
+
+def _nudged(inputs: Nodes, kept: Values, trial: int, narrowest: str) -> tuple[Nodes, Values]:
+    """The nodes, and the kept values, with each element moved by one unit in the last place."""
+    nodes, values = [], dict(kept)
+    for node in inputs:
+        if node.array and comparator.epsilon(node.kind):
+            dtype = max(node.kind, narrowest, key=comparator.epsilon)
+            stored = np.frombuffer(node.array.data, node.array.storage)
+            data = comparator.nudged(stored, trial, dtype).tobytes()
+            if node.path in kept:
+                whole = kept[node.path]
+                rows = whole[:1] if node.array.equal_rows else whole
+                moved = comparator.nudged(rows, trial, dtype)
+                values[node.path] = np.broadcast_to(moved, whole.shape)
+            node = replace(node, array=replace(node.array, data=data))
+        nodes.append(node)
+    return tuple(nodes), values
+
+
+def _like(leaf: Any, dtype: str, rows: np.ndarray) -> Any:
+    """`rows` as a value that can take the place of `leaf`, with no new trace or compilation."""
+    values = inferred.from_rows(rows, shape_of(leaf))
+    if values is None or (isinstance(leaf, jax.Array) and str(leaf.dtype) != dtype):
+        return leaf
+    if isinstance(leaf, (bool, int, float, complex)):
+        # It may be static, and was stored with less precision than Python has.
+        is_same = np.asarray(leaf).astype(values.dtype) == values
+        return leaf if is_same else values.item()
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        return values.astype(leaf.dtype)[()] if values.shape == leaf.shape else leaf
+    if not isinstance(leaf, jax.Array):
+        return leaf
+    if is_key(leaf):
+        return _placed(leaf, jax.random.wrap_key_data(values, impl=jax.random.key_impl(leaf)))
+    values = values.astype(leaf.dtype, copy=False)
+    if values.shape != leaf.shape:  # this process's rows
+        return jax.make_array_from_process_local_data(leaf.sharding, values, leaf.shape)
+    if leaf.weak_type:  # NumPy cannot carry that, and it decides other dtypes.
+        return _placed(leaf, jnp.full(leaf.shape, values.dtype.type(0).item()).at[...].set(values))
+    if not _has_a_place(leaf):
+        return jax.device_put(values.copy())
+    # A copy for each device, which the function may donate.
+    return jax.make_array_from_callback(leaf.shape, leaf.sharding, lambda i: values[i].copy())
+
+
+def _placed(leaf: jax.Array, array: jax.Array) -> jax.Array:
+    return jax.device_put(array, leaf.sharding) if _has_a_place(leaf) else array
+
+
+def _has_a_place(leaf: jax.Array) -> bool:
+    sharding = getattr(leaf, "sharding", None)  # which a key around NumPy data lacks
+    return sharding is not None and (len(sharding.device_set) > 1 or leaf.committed)
