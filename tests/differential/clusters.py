@@ -48,13 +48,13 @@ def run(seed, with_quirks):
         values = [x]
         for i, (step, source) in enumerate(zip(steps, sources)):
             values.append(odd(step(odd(values[source] * (i + 2), i, 0)), i, 1))
-        return values[1:], lax.psum([scale * 2, x[0], scale * 3], "i")
+        return values[1:], lax.psum([scale * 2, x[0], scale * 3], "i"), values[-1] + x
 
     x = np.float32([[rng.randint(0, 9) for _ in range(3)] for _ in range(size)])
     x = np.split(x, jax.process_count())[me]
     if with_quirks and calls_alone and me == 0:
         jax.pmap(lambda v: (lax.pmean(v, "i"), v)[1], "i")(x)
-    f = jax.pmap(body, "i", in_axes=(0, None))
+    f = jax.pmap(body, "i", in_axes=(0, None), out_axes=(0, 0, None))
     scale = 1.0 if with_quirks and is_weak and me == 1 else np.float32(1)
     first = f(x, scale)
     return [np.asarray(v) for v in jax.tree_util.tree_leaves((first, f(first[0][0], scale)))]

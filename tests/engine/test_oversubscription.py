@@ -138,3 +138,15 @@ def test_a_callback_in_a_nest_runs_as_often_as_with_a_device_for_each_row(on, k)
     jax.block_until_ready(packed(nest, on, rows_at_once=k)(ramp(2, 1, 3)))
     jax.effects_barrier()
     assert [seen.count(level) for level in ("outer", "middle", "inner")] == [6, 6, 6]
+
+
+@pytest.mark.parametrize("k", [None, 1])
+def test_a_device_with_only_padding_joins_a_loop_of_collectives(k):
+    def body(v):
+        def swap(u):
+            return lax.ppermute(u, "i", [(0, 1), (1, 0)]) + 1
+
+        return lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, swap(c[1])), (0, v))[1]
+
+    x = ramp(2, 5)  # Five rows on four devices leave the last of them without one.
+    assert_close(packed(pmap(body), 8, rows_at_once=k)(x), x[::-1] + 3)

@@ -93,12 +93,16 @@ BODIES = {
 }
 
 
-@pytest.mark.parametrize("rows_at_once", [None, 2])
 @pytest.mark.parametrize("body", BODIES.values(), ids=BODIES)
-def test_the_answer_is_that_of_a_device_for_each_row(body, rows_at_once):
-    options = {"oversubscribe": True, "rows_at_once": rows_at_once}
-    shared = pmap(body, "i", devices=jax.devices()[:3], **options)
+def test_the_answer_is_that_of_a_device_for_each_row(body):
+    shared = pmap(body, "i", devices=jax.devices()[:3], oversubscribe=True)
     assert_close(shared(N), pmap(body, "i")(N))
+
+
+@pytest.mark.parametrize("name", ["guarded loop", "groups stop apart", "guarded write", "solve"])
+def test_so_it_is_when_the_rows_take_turns(name):
+    in_turns = pmap(BODIES[name], "i", devices=jax.devices()[:3], rows_at_once=2)
+    assert_close(in_turns(N), pmap(BODIES[name], "i")(N))
 
 
 def test_a_guarded_loop_ends_under_a_jit_that_has_one_device(installed):

@@ -11,7 +11,7 @@ from jax import lax
 
 from pmap_compat._arrays.layout import row_spec
 from pmap_compat._jax.types import Mesh, Value
-from pmap_compat._map.lowering import combining, first_row, interpreter, ordering
+from pmap_compat._map.lowering import combining, interpreter, ordering, unmapped
 from pmap_compat._map.lowering.scope import Scope
 from pmap_compat._map.placement import memory, spread
 from pmap_compat._map.placement.spread import Spread
@@ -52,7 +52,7 @@ def sharded(
         results = list(run(*map(_unread_if_empty, blocks)))
         if unequal:
             own = [results[i] for i in unequal]
-            for i, x in zip(unequal, first_row.from_first_device(own, body.axis, mesh, combines)):
+            for i, x in zip(unequal, unmapped.from_first_device(own, body.axis, mesh, combines)):
                 results[i] = x
         return tuple(results)
 

@@ -170,6 +170,8 @@ def _anywhere(mask: Value, needs: contents.Contents, scope: Scope) -> Value:
     if not scope.vmapped:
         return mask
     meeting = scope.lookup([name for name, _ in scope.axes if name in needs.communicates])
+    if meeting:  # A device that has only padding must still join the collectives of the others.
+        meeting += [spread for spread in scope.packed if not spread.live.any(axis=1).all()]
     flag = lax.pmax((mask & scope.is_real()).astype(np.int32), scope.vmapped)
     return packed.reduce_devices("pmax", flag, scope.outermost_first(meeting), scope) > 0
 

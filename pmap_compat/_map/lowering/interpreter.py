@@ -22,7 +22,7 @@ from jax.sharding import NamedSharding
 from pmap_compat._arrays.leaves import is_key
 from pmap_compat._jax import tracing
 from pmap_compat._jax.types import Aval, Equation, Jaxpr, Value
-from pmap_compat._map.lowering import collectives, combining, control_flow, packed, stages, turns
+from pmap_compat._map.lowering import collectives, combining, control_flow, packed, phases, turns
 from pmap_compat._map.lowering.scope import Scope
 from pmap_compat._map.placement import spread
 from pmap_compat._map.trace import contents, operations
@@ -31,15 +31,15 @@ from pmap_compat._map.trace.body import Body, struct, with_axis
 
 def evaluate(jaxpr: Jaxpr, args: Sequence[Value], scope: Scope) -> list[Value]:
     if scope.takes_turns:
-        return _evaluate_in_turns(stages.Inlined(jaxpr), args, scope)
+        return _evaluate_in_turns(phases.Inlined(jaxpr), args, scope)
     inner = contents.opened(jaxpr)
     consts = [_constant(const, scope) for const in getattr(jaxpr, "consts", ())]
-    values = _Values(zip([*inner.constvars, *inner.invars], [*consts, *args], strict=True))
+    values = _Environment(zip([*inner.constvars, *inner.invars], [*consts, *args], strict=True))
     values.compute(inner.eqns, scope)
     return values.read(inner.outvars)
 
 
-class _Values(dict[Var, Value]):
+class _Environment(dict[Var, Value]):
     """The value of each variable so far."""
 
     def read(self, atoms: Iterable[Any]) -> list[Value]:
@@ -61,18 +61,18 @@ class _Values(dict[Var, Value]):
                 self.update(zip(results, apply(equation, operands, scope)))
 
 
-def _evaluate_in_turns(jaxpr: stages.Inlined, args: Sequence[Value], scope: Scope) -> list[Value]:
-    values = _Values(zip(jaxpr.invars, args, strict=True))
+def _evaluate_in_turns(jaxpr: phases.Inlined, args: Sequence[Value], scope: Scope) -> list[Value]:
+    values = _Environment(zip(jaxpr.invars, args, strict=True))
     values.update((variable, _constant(x, scope)) for variable, x in jaxpr.constants.items())
-    totals = {}  # this device's part of each accumulated reduction, by its result
-    for stage in stages.cut(jaxpr, scope):
-        values.compute(stage.together, dataclasses.replace(scope, rows_at_once=None))
-        if stage.in_turns:
-            work = functools.partial(_work_of_one_row, stage)
-            kept, parts = turns.take(stage, work, values.read(stage.inputs), scope)
-            values.update(zip(stage.kept, kept))
-            totals.update(zip((meeting.outvars[0] for meeting in stage.accumulated), parts))
-        for meeting in stage.meetings:
+    totals: dict[Var, Value] = {}  # this device's part of each accumulated reduction's result
+    for phase in phases.cut(jaxpr, scope):
+        values.compute(phase.together, dataclasses.replace(scope, rows_at_once=None))
+        if phase.in_turns:
+            work = functools.partial(_work_of_one_row, phase)
+            kept, parts = turns.take(phase, work, values.read(phase.inputs), scope)
+            values.update(zip(phase.kept, kept))
+            totals.update(zip((meeting.outvars[0] for meeting in phase.accumulated), parts))
+        for meeting in phase.meetings:
             if meeting.outvars and (result := meeting.outvars[0]) in totals:
                 finish = functools.partial(collectives.finish, meeting, scope)
                 part = [totals.pop(result)]
@@ -82,10 +82,10 @@ def _evaluate_in_turns(jaxpr: stages.Inlined, args: Sequence[Value], scope: Scop
     return values.read(jaxpr.outvars)
 
 
-def _work_of_one_row(stage: stages.Stage, inputs: list[Value], scope: Scope) -> list[Value]:
-    values = _Values(zip(stage.inputs, inputs))
-    values.compute(stage.in_turns, scope)
-    return values.read([*stage.kept, *(meeting.invars[0] for meeting in stage.accumulated)])
+def _work_of_one_row(phase: phases.Phase, inputs: list[Value], scope: Scope) -> list[Value]:
+    values = _Environment(zip(phase.inputs, inputs))
+    values.compute(phase.in_turns, scope)
+    return values.read([*phase.kept, *(meeting.invars[0] for meeting in phase.accumulated)])
 
 
 def _constant(const: Value, scope: Scope) -> Value:
@@ -143,12 +143,12 @@ def _apply(equation: Equation, operands: list[Value], scope: Scope) -> Sequence[
     return tracing.rebind(primitive, operands, rewritten)
 
 
-def in_memory(x: Value, space: jax.memory.Space) -> Value:
+def in_memory(x: Value, space: Any) -> Value:
     """`x` in its device's own memory, or offloaded to the host's."""
     return x if _memory_space(jax.typeof(x)) == space else jax.device_put(x, space)
 
 
-def _memory_space(aval: Aval) -> jax.memory.Space:
+def _memory_space(aval: Aval) -> Any:
     return getattr(aval, "memory_space", jax.memory.Space.Device)  # A token has none.
 
 

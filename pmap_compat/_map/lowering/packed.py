@@ -35,7 +35,7 @@ _REDUCTIONS = {
 
 
 def apply(name: str, x: Value, params: Params, spreads: Sequence[Spread], scope: Scope) -> Value:
-    rows = _Rows(spreads, scope, params.get("axis_index_groups"))
+    rows = _Connected(spreads, scope, params.get("axis_index_groups"))
     if name in _REDUCTIONS:
         return rows.reduce(name, x)
     if name == "all_gather":
@@ -111,7 +111,7 @@ def accumulate(name: str, total: Value, terms: Value) -> Value:
     return reduction.of_two(total, reduction.along_axes(terms, (0,)))
 
 
-class _Rows:
+class _Connected:
     """The rows that one collective connects: all of them, or those of each group."""
 
     def __init__(self, spreads: Sequence[Spread], scope: Scope, groups: Any) -> None:

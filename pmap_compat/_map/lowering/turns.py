@@ -1,4 +1,4 @@
-"""Running the work of a stage for a few of a device's rows at a time.
+"""Running the work of a phase for a few of a device's rows at a time.
 
 The body is evaluated under one `vmap` for each packed axis. The primitive here steps out of those:
 its batching rule receives the values of all the slots, and loops over them.
@@ -22,8 +22,8 @@ from jax.interpreters import batching
 from pmap_compat._jax import tracing
 from pmap_compat._jax.types import Aval, Value
 from pmap_compat._map.lowering import packed
+from pmap_compat._map.lowering.phases import Phase
 from pmap_compat._map.lowering.scope import Scope
-from pmap_compat._map.lowering.stages import Stage
 from pmap_compat._map.placement.spread import Spread
 from pmap_compat._map.trace import operations
 
@@ -32,24 +32,24 @@ Work = Callable[[Values, Scope], Values]  # from a row's inputs to its kept valu
 _TURN = "<turn>"  # The name of the `vmap` over the slots of one turn.
 
 
-def take(stage: Stage, work: Work, inputs: Values, scope: Scope) -> tuple[Values, Values]:
-    """This row's `stage.kept`, and this device's total for each of `stage.accumulated`."""
-    loop = _Loop(stage, work, scope)
+def take(phase: Phase, work: Work, inputs: Values, scope: Scope) -> tuple[Values, Values]:
+    """This row's `phase.kept`, and this device's total for each of `phase.accumulated`."""
+    loop = _Loop(phase, work, scope)
     # The index tells every enclosing `vmap` that there is something to batch.
     slot = sum(map(lax.axis_index, scope.packed))
     active = True if scope.active is None else scope.active
     results = _turns_p.bind(slot, active, *inputs, loop=loop, has_axes=())
-    return results[: len(stage.kept)], results[len(stage.kept) :]
+    return results[: len(phase.kept)], results[len(phase.kept) :]
 
 
 class _Loop:
-    def __init__(self, stage: Stage, work: Work, scope: Scope) -> None:
+    def __init__(self, phase: Phase, work: Work, scope: Scope) -> None:
         self.spreads: list[Spread] = scope.packed
-        self.kept = [variable.aval for variable in stage.kept]
-        self.terms = [meeting.invars[0].aval for meeting in stage.accumulated]
-        effects = (effect for equation in stage.in_turns for effect in equation.effects)
+        self.kept: list[Aval] = [variable.aval for variable in phase.kept]
+        self.terms = [meeting.invars[0].aval for meeting in phase.accumulated]
+        effects = (effect for equation in phase.in_turns for effect in equation.effects)
         self.effects = {effect for effect in effects if not operations.names_an_axis(effect)}
-        self._reductions = [meeting.primitive.name for meeting in stage.accumulated]
+        self._reductions = [meeting.primitive.name for meeting in phase.accumulated]
         self._depths = tuple(spread.depth for spread in self.spreads)
         slots = math.prod(self._depths)
         self._turns = math.ceil(slots / (scope.rows_at_once or slots))
@@ -57,14 +57,14 @@ class _Loop:
         self._overlap = self._turns * self._width - slots
         self._skips = scope.active is not None or any(s.is_padded for s in self.spreads)
         vmapped = (_TURN,) if self._width > 1 else ()
-        self._scope = dataclasses.replace(
+        self._scope = inside = dataclasses.replace(
             scope, chain=None, vmapped=vmapped, rows_at_once=None, active=None
         )
 
         # Batching an enclosing loop may run the rule several times, and the jit traces just once.
         @jax.jit
         def turn(slot: Value, active: Value, inputs: Values) -> Values:
-            return work(inputs, dataclasses.replace(self._scope, slot=slot, active=active))
+            return work(inputs, dataclasses.replace(inside, slot=slot, active=active))
 
         self._work = turn
 

@@ -24,6 +24,7 @@ from pmap_compat._map.placement import device_choice
 from pmap_compat._map.trace import variation
 from pmap_compat._map.trace.body import Body
 
+Repair = Callable[[Value], Value]
 _UNSEEN = object()
 
 
@@ -95,9 +96,10 @@ class Padding:
         return self._resizer(lowering.unpad, axis)(x)
 
 
-def repairs(body: Body, padding: Padding | None) -> list[tuple[int, Callable[[Value], Value]]]:
+def repairs(body: Body, padding: Padding | None) -> list[tuple[int, Repair]]:
     """What is left to do after a launch, in order, each with the position of its result."""
-    where, steps = device_choice.of(body), []
+    steps: list[tuple[int, Repair]] = []
+    where = device_choice.of(body)
     unequal = variation.unequal_results(body) if where.spans_processes else []
     for i, (aval, axis) in enumerate(zip(body.out_avals, body.out_axes)):
         has_data = aval.dtype != jax.dtypes.float0

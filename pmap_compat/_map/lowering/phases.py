@@ -1,7 +1,7 @@
 """Cutting a jaxpr at its collectives, so that the rows of a device can take turns in between.
 
 A *meeting* is an equation that needs all the rows present: a collective, an inner map, or a loop or
-branch that holds one. The rest is *work*. A stage is some work, and the meetings that follow it.
+branch that holds one. The rest is *work*. A phase is some work, and the meetings that follow it.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from pmap_compat._map.trace import contents, operations
 from pmap_compat._map.trace.variation import Variation
 
 
-class Stage(NamedTuple):
+class Phase(NamedTuple):
     together: list[Equation]  # work that needs no turns: shared by the rows, or elementwise
     in_turns: list[Equation]
     kept: list[Var]  # results of the turns that are stored for every row
@@ -71,8 +71,8 @@ class Inlined:
         return old(inner.outvars)
 
 
-def cut(jaxpr: Inlined, scope: Scope) -> list[Stage]:
-    """The stages, with all work as early or as late as it can be, whichever stores less.
+def cut(jaxpr: Inlined, scope: Scope) -> list[Phase]:
+    """The phases, with all work as early or as late as it can be, whichever stores less.
 
     Late is better if a loss is divided by a `psum`: the forward pass then joins the backward pass.
     """
@@ -81,12 +81,12 @@ def cut(jaxpr: Inlined, scope: Scope) -> list[Stage]:
     varying = set[Var]().union(*(Variation(name).variables(jaxpr, everything) for name in names))
     order = _Order(jaxpr.eqns, keeps_meetings_in_order=scope.chain is not None)
     late = order.late([_needs_turns(equation, varying) for equation in jaxpr.eqns])
-    options = [_stages(jaxpr, times, varying, scope) for times in (order.early(), late)]
-    return min(options, key=lambda stages: sum(_nbytes(stage.kept) for stage in stages))
+    options = [_phases(jaxpr, times, varying, scope) for times in (order.early(), late)]
+    return min(options, key=lambda phases: sum(_nbytes(phase.kept) for phase in phases))
 
 
 class _Order:
-    """Gives each equation a time: `2 * n` for the work of stage n, `2 * n + 1` for its meetings."""
+    """Gives each equation a time: `2 * n` for the work of phase n, `2 * n + 1` for its meetings."""
 
     def __init__(self, equations: Sequence[Equation], keeps_meetings_in_order: bool) -> None:
         self._meets = list(map(_is_meeting, equations))
@@ -118,13 +118,13 @@ class _Order:
         return times
 
 
-def _stages(jaxpr: Inlined, times: list[int], varying: set[Var], scope: Scope) -> list[Stage]:
+def _phases(jaxpr: Inlined, times: list[int], varying: set[Var], scope: Scope) -> list[Phase]:
     slots: list[list[Equation]] = [[] for _ in range(max(times, default=0) // 2 * 2 + 2)]
     for equation, time in zip(jaxpr.eqns, times):
         slots[time].append(equation)
     needed = {atom for atom in jaxpr.outvars if not isinstance(atom, Literal)}
     later_sums: list[Equation] = []
-    stages = []
+    phases = []
     for work, meetings in reversed(list(zip(slots[::2], slots[1::2]))):
         together, in_turns = _split(work, varying)
         outside = _made_by(together)
@@ -133,9 +133,9 @@ def _stages(jaxpr: Inlined, times: list[int], varying: set[Var], scope: Scope) -
         needed.update(_read_by(m for m in meetings if not _can_accumulate(m, scope)))
         kept = [variable for variable in made if variable in needed]
         accumulated = [meeting for meeting in later_sums if meeting.invars[0] in made]
-        stages.append(Stage(together, in_turns, kept, accumulated, meetings))
+        phases.append(Phase(together, in_turns, kept, accumulated, meetings))
         needed.update(_read_by(work))
-    return stages[::-1]
+    return phases[::-1]
 
 
 def _split(work: list[Equation], varying: set[Var]) -> tuple[list[Equation], list[Equation]]:
