@@ -32,6 +32,7 @@ _HOMES = {
     "jax.interpreters.pxla": ("interpreters.pxla:", "op_shardings:", "sharding_impls:"),
     "jax.interpreters.xla": ("core:", "dtypes:"),
     "jax.lax": ("lax.lax:",),
+    "jax.lib.xla_bridge": ("xla_bridge:",),
     "jax.lib.xla_client": _RUNTIME,
     "jax.lib.xla_extension": _RUNTIME,
     "jax.random": ("random.core:", "random:", "random.prng:", "prng:"),
@@ -41,7 +42,9 @@ _HOMES = {
 _OPTION_TYPES = ("bool", "enum", "float", "int", "string", "string_or_object")
 # Names whose last part changed as well.
 _RENAMED = {
-    "DeviceArray": "array:ArrayImpl",
+    **dict.fromkeys(["Buffer", "DeviceArray", "DeviceArrayBase"], "array:ArrayImpl"),
+    "CompiledFunction": "lib:_jax.PjitFunction",
+    "_local_backends": "xla_bridge:_backends",
     "_DeviceArray": "array:ArrayImpl",
     "reconstruct_device_array": "array:_reconstruct_array",
     "DEFINE_integer": "config:int_flag",
@@ -105,11 +108,55 @@ def generators() -> dict[str, Any]:
 
 def narrow_randint() -> Callable[..., jax.Array]:
     """The sampler behind `randint`, which draws at the width of whatever dtype it is given."""
-    sampler = _first("the integer sampler", "random.core:_randint", "random:_randint")
-    expected = ["key", "minval", "maxval", "shape", "dtype"]
-    if list(inspect.signature(sampler).parameters)[:5] != expected:
-        raise UnsupportedJaxError(f"the integer sampler has changed in JAX {jax.__version__}")
-    return sampler
+    return _sampler("_randint", "key minval maxval shape dtype").value
+
+
+def uniform_sampler() -> SimpleNamespace:
+    """The sampler behind `uniform`, and so behind most others."""
+    return _sampler("_uniform", "key minval maxval shape dtype")
+
+
+def gamma_sampler() -> SimpleNamespace:
+    """The function that draws one number for `gamma`, `loggamma` and all that are built on them."""
+    return _sampler("_gamma_one", "key alpha log_space")
+
+
+def _sampler(name: str, parameters: str) -> SimpleNamespace:
+    module = "random.core" if find(f"random.core:{name}") else "random"
+    hook, expected = _hook(f"the sampler {name}", module, name), parameters.split()
+    if list(inspect.signature(hook.value).parameters)[: len(expected)] != expected:
+        raise UnsupportedJaxError(f"the sampler {name} has changed in JAX {jax.__version__}")
+    return hook
+
+
+def batching_rules() -> dict[Any, Callable[..., Any]]:
+    """For each primitive, its rule for `vmap`, which takes the mapped axis first."""
+    return _first("the rules of vmap", "interpreters.batching:fancy_primitive_batchers")
+
+
+def indexed_array_class() -> type:
+    """The class of `x.at[i]`."""
+    return _first("the class of x.at[i]", "numpy.array_methods:_IndexUpdateRef")
+
+
+def trace_chain(trace: Any = None) -> list[Any]:
+    """The traces around this one or the current one, from plain evaluation to itself."""
+    chain = [trace or unexported("jax.core.trace_ctx").trace]
+    while (parent := getattr(chain[0], "parent_trace", None)) is not None:
+        chain.insert(0, parent)
+    evaluation = unexported("jax.core.eval_trace")
+    return chain if chain[0] is evaluation else [evaluation, *chain]
+
+
+def trace_of(tracer: Any) -> Any:
+    return tracer._trace
+
+
+def staged_for(trace: Any) -> str | None:
+    """What it writes a jaxpr for, if it does: "jit", "scan" and so on. A pmap counts as "jit"."""
+    if not isinstance(trace, unexported("jax.interpreters.partial_eval.DynamicJaxprTrace")):
+        return None
+    return getattr(trace.frame.debug_info, "traced_for", "jaxpr")
 
 
 def option_tables() -> tuple[dict[str, Any], dict[str, Any]]:
@@ -124,8 +171,8 @@ def option_tables() -> tuple[dict[str, Any], dict[str, Any]]:
     return holders, descriptions
 
 
-class FixedOption:
-    """A holder for that table which accepts any update and keeps its value."""
+class OptionHolder:
+    """A holder for that table which passes each update on."""
 
     def __init__(self, value: object, on_update: Callable[[Any], object]) -> None:
         self.value, self._set = value, on_update

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
+from pmap_compat._older.catalogue import entries, lookup, moves
 from pmap_compat._older.entry import Entry, Kind, Level
 from pmap_compat._older.hints import hint
-from pmap_compat._older.primitives import NEW_PARAMETERS
-from pmap_compat._older.table import UNSERVED_USES, entries, lookup, moves
 from pmap_compat._older.versions import Version, format_version, parse_version
 
 __all__ = [
-    "NEW_PARAMETERS",
-    "UNSERVED_USES",
     "Entry",
     "Kind",
     "Level",

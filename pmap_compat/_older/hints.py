@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import importlib.metadata
 import re
+import sysconfig
 import traceback
 from collections.abc import Iterator
-from itertools import pairwise
-from pathlib import PurePath
+from pathlib import Path
 from types import ModuleType
 
+from pmap_compat._events import dependency
+from pmap_compat._older.catalogue import entries
 from pmap_compat._older.entry import Kind
-from pmap_compat._older.primitives import NEW_PARAMETERS
-from pmap_compat._older.table import UNSERVED_USES, entries
+from pmap_compat._older.versions import Version, format_version
 
 _PARAMETERS = "jax.extend.core.Primitive takes parameters that cannot be hashed"
 # Behaviours that end in an error, by a pattern for its message and the line that it came from.
@@ -40,23 +41,81 @@ _SYMPTOMS = {
     r"^Passing an array as a dtype": "jax.numpy.zeros takes an array as a dtype",
     r"^Cannot reassign attributes .* ShapeDtypeStruct": "jax.ShapeDtypeStruct is mutable",
     r"^unhashable type: '\w*Tracer'": "jax.core.Tracer is hashable",
+    r"^'kind' argument to \w*sort": "jax.numpy.argsort takes kind",
+    r"^'\w*Trace' object has no attribute '(?:level|main)'": "jax.core.Trace.level",
+    r"values to unpack.*\n.*get_bind_params": (
+        "jax.extend.core.Primitive.get_bind_params gives a pair"
+    ),
+    r"keyword argument 'jaxpr'": "jax.extend.core.ClosedJaxpr takes jaxpr by name",
+    r"^mutable default <class '(?!list'|dict'|set')": (
+        "dataclasses take an array as a default, as in Python 3.10"
+    ),
+    r"'collections' has no attribute '[A-Z]|name '[A-Z]\w+' from 'collections'": (
+        "collections has Mapping and its kin, as in Python 3.9"
+    ),
+    r"^module 'numpy' has no attribute '(?:complex|float|int|object|str)'": (
+        "numpy has float and int, as in NumPy 1.23"
+    ),
+    r"^`np.(?:\w+_|Inf|NaN|.INF|infty|issctype)` was removed|'numpy' has no .*product'": (
+        "numpy has float_ and product, as in NumPy 1"
+    ),
 }
+_BINARY = (
+    r"compiled using NumPy 1|(?:multiarray|umath) failed to import|dtype size changed"
+    r"|undefined symbol|DLL load failed|Python version mismatch"
+)
 
 
-def hint(error: BaseException) -> str | None:
-    """The option that restores what `error` missed, or the package to upgrade; None if unknown."""
+def hint(error: BaseException, written_for: Version | None = None) -> str | None:
+    """What `error` missed and the way out, if that is known. `written_for` is the one in force."""
     for cause in _chain(error):
         frames = traceback.extract_tb(cause.__traceback__)
         frame = next((f for f in reversed(frames) if not _is_plumbing(f.filename)), None)
         text = f"{cause}\n{frame.line if frame else ''}"
+        library = frame and _distribution(frame.filename)
         entry = next(filter(None, map(entries().get, _suspects(cause, text))), None)
-        if entry is not None and entry.level:
-            return entry.explanation
-        problem = entry.explanation if entry else _unserved(cause, text)
-        if problem is not None:
-            package = frame and _distribution(frame.filename)
-            return f"{problem} Upgrade {package}, which relies on it." if package else problem
-    return None
+        if entry and not entry.level:
+            way_out = library and f" {library} relies on it. {_way_out(library, entry.last)}"
+            return entry.explanation + (way_out or "")
+        if entry and not (written_for and entry.is_restored(written_for=written_for)):
+            return entry.explanation + (f" {library} relies on it." if library else "")
+        if library and isinstance(cause, (ImportError, ValueError)) and re.search(_BINARY, text):
+            return (
+                f"{library} is compiled for another Python or NumPy, and cannot load beside this "
+                "JAX. Install a newer release of it, or uninstall it if the program can do without."
+            )
+    return _crash_in_library(error, written_for)
+
+
+def _crash_in_library(error: BaseException, written_for: Version | None) -> str | None:
+    """For what no table lists, as most private names and changed internals are."""
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((f for f in reversed(frames) if not _is_plumbing(f.filename)), None)
+    if not (library := frame and _distribution(frame.filename)):
+        return None
+    owner = getattr(error, "obj", None)
+    module = getattr(owner, "__name__", type(owner).__module__)
+    module = error.name if isinstance(error, ImportError) else module
+    if str(module).partition(".")[0] in ("jax", "jaxlib"):
+        problem = f"{library} needs a part of {module} that this JAX lacks and nothing restores."
+    elif written_for and isinstance(error, ModuleNotFoundError):
+        return f"{library} needs the module {module}. Install the package that provides it."
+    elif written_for:
+        problem = (
+            f"The error comes from {library}. If the same call worked on JAX "
+            f"{format_version(written_for)}, it relies on something that is not restored."
+        )
+    else:
+        return None
+    return f"{problem} {_way_out(library, written_for)}"
+
+
+def _way_out(library: str, version: Version | None) -> str:
+    """No newer release may exist, so this also names the way that always does."""
+    jax = f"JAX {format_version(version)}" if version else "the JAX that it was written for"
+    return (
+        f"Try a newer release of {library.split()[0]}; if none works, keep this program on {jax}."
+    )
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -119,29 +178,17 @@ def _ending(kind: Kind, suffix: str) -> list[str]:
     return [entry.name for entry in sorted(found, key=lambda entry: not entry.level)]
 
 
-def _unserved(error: BaseException, text: str) -> str | None:
-    for method, reason in UNSERVED_USES.items():
-        if isinstance(error, ValueError) and "to unpack" in text and method in text:
-            return f"No option can serve this code, because {reason}."
-    new = "|".join(parameter for _, parameter, _ in NEW_PARAMETERS)
-    if re.search(rf"keyword argument '({new})'\n.*(\.bind\(|\*\*(eqn\w*\.|bind_)?params\b)", text):
-        return "No option can serve this code, because JAX's primitives have new parameters."
-    return None
-
-
 def _is_plumbing(file: str) -> bool:
-    return file.startswith("<frozen") or bool({"jax", "jaxlib", "pmap_compat"} & _top_folder(file))
-
-
-def _top_folder(file: str) -> set[str]:
-    """The installed package that holds a file, if any; also this package in a checkout."""
-    parts = PurePath(file).parts
-    installed = [b for a, b in pairwise(parts) if a in ("site-packages", "dist-packages")]
-    return {*installed[-1:]} or {*parts[-4:-1]} & {"pmap_compat"}
+    """Whether it is Python's, NumPy's, JAX's or ours, and so not the code that made the mistake."""
+    package = dependency(file)
+    if package is None:
+        return file.startswith(("<", sysconfig.get_path("stdlib"), str(Path(__file__).parents[1])))
+    return package in ("jax", "jaxlib", "numpy", "pmap_compat")
 
 
 def _distribution(file: str) -> str | None:
-    for folder in _top_folder(file):
-        name = folder.removesuffix(".py")
-        return importlib.metadata.packages_distributions().get(name, [name])[0]
-    return None
+    """The name and version of the installed package that holds a file."""
+    if (package := dependency(file)) is None:
+        return None
+    names = importlib.metadata.packages_distributions().get(package)
+    return f"{names[0]} {importlib.metadata.version(names[0])}" if names else package

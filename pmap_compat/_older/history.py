@@ -9,12 +9,12 @@ from pmap_compat._older.entry import Entry, Kind
 from pmap_compat._older.versions import parse_version
 
 HISTORY = Path(__file__).with_name("history.txt")
-EARLY_HISTORY = Path(__file__).with_name("early_history.txt")
+_BY_HAND = Path(__file__).with_name("dated_by_hand.txt")
 
 
 def removals() -> Iterator[Entry]:
-    """An entry for each, as yet with no remedy."""
-    for path in (EARLY_HISTORY, HISTORY):
+    """An entry for each, as yet with no remedy. Of two with one name, the later holds."""
+    for path in (HISTORY, _BY_HAND):
         for line in path.read_text(encoding="utf-8").splitlines():
             if line.startswith("#"):
                 continue
@@ -23,5 +23,5 @@ def removals() -> Iterator[Entry]:
                 kind, prefix = Kind(word), "".join(fields[3:])
                 since, last, gone = map(parse_version, fields[:3])
                 continue
-            for member in [line.strip()] if kind is Kind.BEHAVIOUR else line.split():
+            for member in line.split():
                 yield Entry(kind, prefix + member, since, last, gone, level=None)

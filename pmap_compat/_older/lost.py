@@ -24,7 +24,6 @@ LOST_MODULES = {
     "jax.experimental.control_deps": _NO_SUCCESSOR,
     "jax.experimental.custom_dce": _NO_SUCCESSOR,
     "jax.experimental.export": "use jax.export",
-    "jax.experimental.global_device_array": "use jax.Array",
     "jax.experimental.loops": "use jax.lax.scan, fori_loop and while_loop",
     "jax.experimental.shard_alike": "use jax.lax.with_sharding_constraint",
     "jax.experimental.sparse.nm": _NO_SUCCESSOR,
@@ -33,21 +32,6 @@ LOST_MODULES = {
 
 LOST = {
     **LOST_MODULES,
-    # Behaviours. Most would change the meaning of a call that is valid today.
-    "jax.pmap's shards lack the mapped axis": "read shard.data[0], or x[i]",
-    "jax.numpy.* gives a list": "wrap the result in list()",
-    "jax.numpy.cov reads *": "pass rowvar=True for a single row",
-    "jax.numpy.floor gives floats *": "convert integers to floats before floor, ceil and trunc",
-    "jax.numpy.isscalar is *": "test isinstance(x, numbers.Number)",
-    "jax.numpy.linalg.solve reads *": "write solve(a, b[..., None])[..., 0]",
-    "jax.numpy.sign of *": "take the sign of the real part",
-    "jax.numpy.unique gives *": "call ravel() on the inverse",
-    "jax.numpy.zeros takes *": "pass x.dtype",
-    "jax.vmap draws *": "use jax.lax.map to draw from each key",
-    "jax.sharding.PartitionSpec is a tuple": "use tuple(spec)",
-    "jax.ShapeDtypeStruct is mutable": "use its update method",
-    "jax.core.Tracer is hashable": "use id(x) as the key",
-    "jax.jit takes objects *": "convert them with jax.numpy.asarray, or make them pytrees",
     # Options.
     "jax_default_dtype_bits": "pass dtypes explicitly",
     "jax_enable_key_reuse_checks": "use jax_debug_key_reuse",
@@ -109,11 +93,6 @@ LOST = {
     "jax.sharding.NamedSharding.is_compatible_aval": "use check_compatible_aval",
     "jax.stages.OutInfo": "use jax.ShapeDtypeStruct",
     "jax.stages.Compiled.compiler_ir": "use as_text",
-    **_each(
-        "jax.tree_util.",
-        "AttributeKeyPathEntry GetitemKeyPathEntry register_keypaths",
-        "use register_pytree_with_keys, with GetAttrKey, DictKey and SequenceKey",
-    ),
     "jax.tree_util.PyTreeDef.make_from_*": "use from_node_data_and_children",
     "jax.util.split_merge": "keep a copy in your own code",
     "jax.config.check_exists": "look the name up in jax.config.values",
@@ -127,8 +106,8 @@ LOST = {
         "leave it out, or pass it by position if the function needs it",
     ),
     # What only extensions of JAX use.
-    **_each("jax.core.", "cur_sublevel new_*main new_sublevel thread_local_state", _LEVELS),
-    **_each("jax.core.", "ConcreteArray DShapedArray UnshapedArray", "use jax.core.ShapedArray"),
+    **_each("jax.core.", "new_*main new_sublevel", _LEVELS),
+    "jax.core.UnshapedArray": "use jax.core.ShapedArray",
     **_each("", "jax.lib.* jaxlib.* jax.interpreters.xla.* jax.interpreters.mlir.*", _COMPILER),
     **_each(
         "jax.",

@@ -21,6 +21,10 @@ MOVED_MODULES = {
     **_moved("jax.experimental", "jax.example_libraries", "optimizers stax"),
     "jax.api": "jax",
     "jax.experimental.array_api": "jax.numpy",
+    "jax.experimental.gda_serialization": "jax.experimental.array_serialization",
+    "jax.experimental.gda_serialization.serialization": (
+        "jax.experimental.array_serialization.serialization"
+    ),
     "jax.extend.ffi": "jax.ffi",
     "jax.linear_util": "jax.extend.linear_util",
 }
@@ -107,6 +111,7 @@ MOVED_NAMES = {
     **_moved("jax.interpreters.pxla", "jax.sharding", "Mesh PartitionSpec"),
     **_renamed(
         "jax.interpreters.xla",
+        Device="jax.Device",
         ShapedArray="jax.core.ShapedArray",
         abstractify="jax.typeof",
     ),
@@ -149,12 +154,18 @@ MOVED_NAMES = {
     "jax.ops.index": "jax.numpy.index_exp",
     **_moved("jax.prng", "jax.extend.random", f"{_GENERATORS} threefry2x32_p threefry_2x32"),
     **_moved("jax.random", "jax.extend.random", "threefry2x32_p threefry_2x32"),
+    **_renamed(
+        "jax.profiler",
+        StepTraceContext="jax.profiler.StepTraceAnnotation",
+        TraceContext="jax.profiler.TraceAnnotation",
+    ),
     "jax.random.KeyArray": "jax.Array",
     **_renamed("jax.ref", ArrayRef="jax.Ref", array_ref="jax.new_ref"),
     **_moved("jax.scipy.linalg", "jax.numpy", "tril triu"),
     **_renamed(
         "jax.sharding",
         GSPMDSharding="jax.extend.sharding.GSPMDSharding",
+        MeshPspecSharding="jax.sharding.NamedSharding",
         XLACompatibleSharding="jax.sharding.Sharding",
     ),
     "jax.tree_util.tree_multimap": "jax.tree_util.tree_map",

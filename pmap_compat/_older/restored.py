@@ -67,7 +67,8 @@ UNEXPORTED = {
         op_sharding_to_indices""",
     ),
     *within(
-        "jax.interpreters.xla", "DeviceArray _DeviceArray canonicalize_dtype pytype_aval_mappings"
+        "jax.interpreters.xla",
+        "Buffer DeviceArray _DeviceArray canonicalize_dtype pytype_aval_mappings",
     ),
     *within("jax.lax", "naryop standard_naryop standard_primitive standard_unop unop"),
     *within(
@@ -93,6 +94,9 @@ UNEXPORTED = {
         PrimitiveType Shape Traceback XlaComputation batched_device_put collect_garbage
         register_custom_call_target""",
     ),
+    *(f"{module}.CompiledFunction" for module in _EXTENSIONS),
+    *within("jaxlib.xla_extension", "DeviceArray DeviceArrayBase"),
+    *within("jax.lib", "xla_bridge._backends xla_client._local_backends"),
     "jax.numpy.DeviceArray",
     *within("jax.random", "PRNGKeyArray default_prng_impl"),
     *within(
@@ -143,6 +147,45 @@ REBUILT = {
     ),
     "jax.config.FLAGS": "use jax.config.update and jax.config.values",
     "jax.config.enable_omnistaging": "delete the call",
+    "jax.config.omnistaging_enabled": "delete the test: it is always on",
+    **dict.fromkeys(
+        within(
+            "jax.core", "MainTrace Sublevel Trace.level Trace.main cur_sublevel thread_local_state"
+        ),
+        "compare jax.extend.core.get_opaque_trace_state() values",
+    ),
+    **dict.fromkeys(
+        within("jax.core", "DimSize NamedShape Shape as_named_shape"), "use int and tuples of int"
+    ),
+    **dict.fromkeys(within("jax.core", "ConcreteArray DShapedArray"), "use jax.core.ShapedArray"),
+    "jax.core.is_opaque_dtype": "use jax.dtypes.issubdtype(dtype, jax.dtypes.extended)",
+    "jax._src.numpy.lax_numpy._ScalarMeta": "use type(jax.numpy.float32)",
+    "jax._src.numpy.lax_numpy.isin": "use jax.numpy.isin",
+    "jax.experimental.global_device_array.GlobalDeviceArray": "use jax.Array",
+    "jax.interpreters.partial_eval.trace_to_jaxpr": "use trace_to_jaxpr_nounits",
+    **dict.fromkeys(
+        within("jax.interpreters.pxla", "MapTracer multi_host_supported_collectives"),
+        "delete this case: a pmap is now a jit of a shard_map",
+    ),
+    **dict.fromkeys(
+        within("jax.interpreters.xla", "lower_fun register_translation"),
+        "use lower_fun and register_lowering of jax.interpreters.mlir",
+    ),
+    **dict.fromkeys(within("jax.interpreters.xla", "xb xc xe"), "use jax.extend.backend and jax"),
+    "jax.lib.xla_client.Client.get_default_device_assignment": "use jax.devices()",
+    **dict.fromkeys(
+        (
+            name
+            for module in _EXTENSIONS
+            for name in within(module, "CpuDevice GpuDevice TpuDevice")
+        ),
+        "use jax.Device and its platform",
+    ),
+    "jax.tools.colab_tpu": "delete the import",
+    **dict.fromkeys(
+        within("jax.tree_util", "AttributeKeyPathEntry GetitemKeyPathEntry register_keypaths"),
+        "use register_pytree_with_keys, with GetAttrKey, DictKey and SequenceKey",
+    ),
     "jax.core.axis_frame": "use jax.lax.axis_size, which raises NameError outside a map",
     **dict.fromkeys(
         [
@@ -226,6 +269,7 @@ FIXED_OPTIONS = {
     "jax_eager_pmap": True,
     "jax_enable_custom_vjp_by_custom_transpose": False,
     "jax_enable_memories": True,
+    "jax_experimental_name_stack": True,
     "jax_host_callback_legacy": False,
     "jax_jit_pjit_api_merge": True,
     "jax_parallel_functions_output_gda": False,
@@ -233,37 +277,4 @@ FIXED_OPTIONS = {
     "jax_pmap_shmap_merge": False,
     "jax_remat_opt_barrier": True,
     "jax_spmd_mode": "allow_all",
-}
-
-# Options whose default went from False to True, and so changed results.
-SWITCHED_ON = ("jax_accurate_erf_inv", "jax_softmax_custom_jvp", "jax_threefry_partitionable")
-
-_LISTS = "atleast_1d atleast_2d atleast_3d column_stack dstack hstack vstack"
-
-# Each has what to write instead.
-BEHAVIOURS = {
-    **{f"{option} is off": f"set {option} to False" for option in SWITCHED_ON},
-    **{f"{name} takes lists": "pass arrays" for name in within("jax.numpy", _LISTS)},
-    "jax.Array of one element converts to a number": "use x.item()",
-    "jax.Array.device is a method": "use x.device, with no call",
-    "jax.ShapeDtypeStruct loads from its old pickles": "save its shape and dtype instead",
-    "jax.core.axis_frame gives a frame": "use jax.lax.axis_size",
-    "jax.core.unmapped_aval takes an axis name": "leave the name out",
-    "jax.experimental.layout.Layout pairs a layout with a sharding": "use Format",
-    "jax.extend.core.Primitive takes parameters that cannot be hashed": (
-        "upgrade the library that defines it, which is often Equinox"
-    ),
-    "jax.interpreters.partial_eval.trace_to_jaxpr_dynamic separates constants": (
-        "expect the constants first among the jaxpr's invars"
-    ),
-    "jax.make_mesh makes Auto axes": "pass axis_types",
-    "jax.numpy.cross takes plane vectors": "add a third component of zero",
-    "jax.numpy.empty gives zeros": "use jax.numpy.zeros",
-    "jax.numpy.empty_like gives zeros": "use jax.numpy.zeros_like",
-    "jax.numpy.hypot has a gradient at the origin": "keep the origin out with jax.numpy.where",
-    "jax.pure_callback is sequential under vmap": "pass vmap_method='sequential'",
-    "jax.random.poisson keeps the last accepted draw": "expect other samples for large rates",
-    "jax.random.randint draws narrow integers at their own width": "expect other samples",
-    "jax.stages.Compiled.cost_analysis gives a list": "drop the [0]",
-    "jax.tree_util.tree_map takes None as a prefix": "pass is_leaf=lambda x: x is None",
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 Version = tuple[int, int, int]
 
@@ -42,6 +43,13 @@ def _latest() -> Version:
 
     installed = (_numbers(found.version) for found in metadata.distributions(name="jax"))
     return max([NEWEST, *filter(None, installed)])
+
+
+def oldest_jax_allowed(requirements: Iterable[str]) -> Version:
+    """By a distribution's requirements, apart from those of its extras."""
+    pattern = r"jax(?:\[.*\])?[ (]*(?:[^;]*,\s*)?(?:>=?|==|~=)\s*([\d.]+\d)"
+    found = (re.match(pattern, line) for line in requirements if "extra" not in line)
+    return max([OLDEST, *filter(None, (_numbers(match[1]) for match in found if match))])
 
 
 def format_version(version: Version) -> str:

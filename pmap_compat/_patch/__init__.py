@@ -12,6 +12,7 @@ from pmap_compat._errors import UnsupportedJaxError
 from pmap_compat._import_hook import after_import, import_first
 from pmap_compat._older import format_version, parse_version
 from pmap_compat._patch.ledger import Ledger
+from pmap_compat._patch.older import python_and_numpy
 
 _MOST_VIRTUAL_DEVICES = 4096
 
@@ -151,6 +152,8 @@ class _Group:
         return format_version(value) if self.name == "written_for" else str(value)
 
     def schedule(self) -> None:
+        if self.name == "written_for":  # Libraries may need these before they import jax.
+            python_and_numpy.restore(self.arguments[0], self._waiting)
         # Pickles and libraries may ask for this module before anything has imported jax.
         self._waiting.on_undo(import_first("jax", before="jaxlib.xla_extension"))
         self._waiting.on_undo(after_import("jax", self._apply))

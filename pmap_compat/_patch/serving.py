@@ -56,7 +56,7 @@ def _module_getattr(
 
     def __getattr__(name: str) -> Any:
         caller = sys._getframe(1)
-        if name == "__all__" and _instruction(caller) in _IMPORT_STAR:
+        if name == "__all__" and instruction(caller) in _IMPORT_STAR:
             return _starred(module)
         try:
             if original is None or (replace and name in names):
@@ -71,7 +71,7 @@ def _module_getattr(
             value = names[name]()
         except UnsupportedJaxError as error:
             raise _refusal(module, name, f"{error}.", caller) from None
-        if _instruction(caller) not in _IMPORT_STAR:
+        if instruction(caller) not in _IMPORT_STAR:
             emit("removed-name", f"{module.__name__}.{name}")
         return value
 
@@ -82,7 +82,8 @@ def _module_getattr(
     return __getattr__
 
 
-def _instruction(frame: FrameType) -> str:
+def instruction(frame: FrameType) -> str:
+    """The name of the bytecode that `frame` is running."""
     return dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
@@ -99,7 +100,7 @@ def _list_names(ledger: Ledger, module_name: str, names: Callable[[], Iterable[s
 
 def _refusal(module: ModuleType, name: str, why: str, caller: FrameType) -> Exception:
     # `from module import name` would replace an AttributeError by a message of its own.
-    if _instruction(caller) == "IMPORT_FROM":
+    if instruction(caller) == "IMPORT_FROM":
         message = f"cannot import name {name!r} from {module.__name__!r}: {why}"
         return ImportError(message, name=module.__name__)
     return AttributeError(f"module {module.__name__!r} has no attribute {name!r}: {why}")
@@ -114,7 +115,7 @@ def add_module(ledger: Ledger, name: str, source: Supplier | None = None) -> Non
     module.__path__ = []
 
     def __getattr__(attribute: str) -> Any:
-        if attribute == "__all__" and _instruction(sys._getframe(1)) in _IMPORT_STAR:
+        if attribute == "__all__" and instruction(sys._getframe(1)) in _IMPORT_STAR:
             return _starred(module)
         if source is None or attribute.startswith("__"):
             raise AttributeError(f"module {name!r} has no attribute {attribute!r}")

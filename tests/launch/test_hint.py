@@ -17,7 +17,7 @@ def hint_for(source, file):
     "source", ["from jax._src.core import nonesuch", "import jaxlib.nonesuch", "jax.core.nonesuch"]
 )
 def test_a_library_that_misses_an_unlisted_name_is_to_be_upgraded(source):
-    assert "Upgrade oldlib" in hint_for(source, LIBRARY)
+    assert "newer release of oldlib" in hint_for(source, LIBRARY)
     assert hint_for(source, "/project/train.py") is None
 
 
@@ -28,4 +28,5 @@ def test_an_error_that_is_not_about_jax_gets_no_hint():
 def test_an_option_that_is_in_force_is_not_advised_again(monkeypatch):
     assert "--written-for 0.4.38" in hint_for("jax.tree_map", LIBRARY)
     monkeypatch.setenv("PMAP_COMPAT_LAUNCH", '{"written_for": "0.4.38"}')
-    assert hint_for("jax.tree_map", LIBRARY) is None
+    assert "--written-for" not in hint_for("jax.tree_map", LIBRARY)
+    assert hint_for("jax.tree_map", "/project/train.py") is None

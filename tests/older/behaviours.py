@@ -1,9 +1,13 @@
 """What JAX changed under names that it kept. Each probe is true where the old behaviour holds.
 
-The census runs these on every release to date each change, and the tests run them under
-`written_for`. Expected numbers are those of JAX 0.4.13.
+The census runs these on every release to confirm each date, and the tests run them under
+`written_for`. Expected numbers are those of a JAX that had the behaviour.
 """
 
+import collections
+import contextlib
+import copy
+import dataclasses
 import pickle
 from importlib import import_module
 
@@ -13,6 +17,8 @@ import numpy as np
 from jax import lax, random
 
 ONE = np.ones(1, np.float32)
+RAMP = np.arange(1, 4, dtype=np.float32)
+SHAPES = np.array([0.05, 0.3, 1, 2.5], np.float32)
 
 
 class Wrapped:
@@ -21,7 +27,7 @@ class Wrapped:
 
 
 def with_old_generator(draw):
-    with jax.threefry_partitionable(False):
+    with getattr(jax, "threefry_partitionable", contextlib.nullcontext)(False):
         return draw(random.PRNGKey(3)).tolist()
 
 
@@ -70,12 +76,129 @@ def vmapped_rbg():
         return jax.vmap(random.uniform)(keys)[1] == random.uniform(keys[1])
 
 
+def draws(draw, expected):
+    return np.allclose(with_old_generator(draw), expected, rtol=2e-3, atol=0)
+
+
+def keeps_the_level(transformation):
+    def level():
+        return jax.core.find_top_trace(()).level
+
+    inside = []
+    transformation(lambda x: inside.append(level()) or x.sum())(ONE)
+    return inside == [level()]
+
+
+def passes_numpy():
+    seen = []
+    jax.pure_callback(lambda x: seen.append(type(x)) or x, ONE, jnp.ones(1)).block_until_ready()
+    return seen == [np.ndarray]
+
+
+def binds_with_subfunctions():
+    subfunctions, params = lax.neg_p.get_bind_params({})
+    return lax.neg_p.bind(*subfunctions, jnp.ones(()), **params) == -1
+
+
+def closes_by_name():
+    closed = jax.make_jaxpr(lax.neg)(ONE)
+    return type(closed)(jaxpr=closed.jaxpr, consts=[]).in_avals == closed.in_avals
+
+
+def scipy(module):
+    return import_module(f"jax.scipy.{module}")
+
+
+def takes_lists(name, *args):
+    """Whether a call with lists gives what NumPy's does."""
+
+    def probe():
+        expected = getattr(np, name)(*(np.array(x) if type(x) is list else x for x in args))
+        return np.array_equal(getattr(jnp, name)(*args), expected)
+
+    return probe
+
+
+_LIST_CALLS = {
+    **dict.fromkeys(["atleast_1d", "atleast_2d", "atleast_3d"], ([1, 2],)),
+    **dict.fromkeys(["broadcast_arrays", "take"], ([2, 1], [1, 0])),
+    "broadcast_to": ([2, 1], [1, 2]),
+    **dict.fromkeys(["column_stack", "dstack", "hstack", "vstack"], ([[1], [2]],)),
+}
+
 PROBES = {
+    "collections has Mapping and its kin, as in Python 3.9": lambda: isinstance(
+        {}, collections.Mapping
+    ),
+    "dataclasses take an array as a default, as in Python 3.10": lambda: (
+        dataclasses.make_dataclass("Scale", [("by", float, ONE)])().by is ONE
+    ),
+    "numpy has float and int, as in NumPy 1.23": lambda: vars(np)["float"] is float,
+    "numpy has float_ and product, as in NumPy 1": lambda: vars(np)["product"](RAMP) == 6,
+    **{f"jax.numpy.{f} takes lists": takes_lists(f, *args) for f, args in _LIST_CALLS.items()},
+    "copy.deepcopy gives a NumPy array": lambda: type(copy.deepcopy(jnp.ones(1))) is np.ndarray,
+    "jax.Array.copy gives a NumPy array": lambda: type(jnp.ones(1).copy()) is np.ndarray,
+    "jax.Array.astype ignores the imaginary part for bool": lambda: not jnp.array(1j).astype(bool),
+    "jax.Array.at clamps indices in its gradient": lambda: (
+        jax.grad(lambda y: jnp.zeros(3).at[np.array([7])].add(y) @ RAMP)(ONE) == 3
+    ),
+    "jax.ops.segment_sum clamps indices in its gradient": lambda: (
+        jax.grad(lambda y: jax.ops.segment_sum(y, np.array([7]), 3) @ RAMP)(ONE) == 3
+    ),
+    "jax.numpy.take clamps indices": lambda: (
+        jnp.take(RAMP, np.array([7, -1, -9])).tolist() == [3, 3, 1]
+        and jnp.take_along_axis(RAMP, np.array([7]), 0) == jnp.array(RAMP).take(7) == 3
+    ),
+    "jax.numpy.unique keeps every NaN": lambda: len(jnp.unique(RAMP * np.nan)) == 3,
+    "jax.numpy.argsort takes kind": lambda: jnp.argsort(-RAMP, kind="stable")[0] == 2,
+    "jax.numpy.arange counts on the host": lambda: jnp.arange(0, 3, 0.1, jnp.bfloat16)[26] > 2.6,
+    "jax.numpy.power has a gradient at 0 ** 0.0": lambda: jax.grad(lambda x: x**0.0)(0.0) == 0,
+    "jax.nn.relu6 has the gradient 0.5 at its corners": lambda: jax.grad(jax.nn.relu6)(0.0) == 0.5,
+    "jax.nn.softmax fills the places that it masks": lambda: np.allclose(
+        jax.nn.softmax(RAMP, where=RAMP > 2, initial=0), np.exp(RAMP - 3)
+    ),
+    "jax.random.gamma scales small shapes by u, not 1 - u": lambda: draws(
+        lambda key: random.gamma(key, SHAPES), [8.603e-20, 0.1079, 0.5118, 1.984]
+    ),
+    "jax.random.t draws twice from one key": lambda: draws(
+        lambda key: random.t(key, SHAPES, (4,)), [-2.295, 104.3, 0.4212, 0.3858]
+    ),
+    "jax.random.uniform draws 16 bits for bfloat16": lambda: draws(
+        lambda key: random.normal(key, (4,), jnp.bfloat16), [-0.8242, -0.1123, -1.578, 0.04395]
+    ),
+    "jax.scipy.fft.dctn takes s for the first axes": lambda: (
+        scipy("fft").dctn(np.ones((2, 3)), s=(1,)).shape == (1, 3)
+    ),
+    "jax.scipy.linalg.qr gives R alone, not in a tuple": lambda: (
+        scipy("linalg").qr(np.eye(2), mode="r").shape == (2, 2)
+    ),
+    "jax.scipy.linalg.toeplitz flattens its arguments": lambda: (
+        scipy("linalg").toeplitz(np.eye(2)).shape == (4, 4)
+    ),
+    "jax.scipy.special.gamma is infinite at negative integers": lambda: (
+        scipy("special").gamma(-1.0) == np.inf
+    ),
+    "jax.scipy.special.xlogy has no gradient at zero": lambda: (
+        jax.grad(scipy("special").xlogy)(0.0, 2.0) == 0
+    ),
+    "jax.scipy.stats.rankdata gives integers": lambda: (
+        scipy("stats").rankdata(RAMP, "min").dtype.kind == "i"
+    ),
+    "jax.core.find_top_trace passes over vmap and grad": lambda: (
+        all(map(keeps_the_level, [jax.vmap, jax.grad, jax.pmap]))
+        and not keeps_the_level(lambda f: lambda xs: lax.map(f, xs))
+    ),
+    "jax.jit keeps the trace level of its caller": lambda: keeps_the_level(jax.jit),
+    "jax.pure_callback passes NumPy arrays": passes_numpy,
+    "jax.extend.core.ClosedJaxpr takes jaxpr by name": closes_by_name,
+    "jax.extend.core.Primitive.get_bind_params gives a pair": binds_with_subfunctions,
+    "jax.sharding.PartitionSpec equals a tuple": lambda: jax.sharding.PartitionSpec("a") == ("a",),
     "jax_threefry_partitionable is off": lambda: not jax.config.jax_threefry_partitionable,
     "jax_softmax_custom_jvp is off": lambda: not has_custom_jvp(jax.nn.softmax),
     "jax_accurate_erf_inv is off": lambda: not jax.config.values.get("jax_accurate_erf_inv"),
-    "jax.numpy.empty gives zeros": lambda: is_zeros(lambda: jnp.empty(3)),
-    "jax.numpy.empty_like gives zeros": lambda: is_zeros(lambda: jnp.empty_like(ONE)),
+    "jax.numpy.empty gives zeros": lambda: (
+        is_zeros(lambda: jnp.empty(3)) and is_zeros(lambda: jnp.empty_like(ONE))
+    ),
     "jax.random.randint draws narrow integers at their own width": lambda: (
         with_old_generator(lambda key: random.randint(key, (12,), 0, 100, "uint8"))[:4]
         == [6, 0, 98, 90]
@@ -107,13 +230,6 @@ PROBES = {
     "jax.tree_util.tree_map takes None as a prefix": lambda: (
         jax.tree_util.tree_map(max, [None, 1], [(5, 6), 2]) == [None, 2]
     ),
-    "jax.numpy.hstack takes lists": lambda: jnp.hstack([[1], [2]]).tolist() == [1, 2],
-    "jax.numpy.vstack takes lists": lambda: jnp.vstack([[1], [2]]).tolist() == [[1], [2]],
-    "jax.numpy.dstack takes lists": lambda: jnp.dstack([[1], [2]]).tolist() == [[[1, 2]]],
-    "jax.numpy.column_stack takes lists": lambda: jnp.column_stack([[1], [2]]).shape == (1, 2),
-    "jax.numpy.atleast_1d takes lists": lambda: jnp.atleast_1d([1, 2]).shape == (2,),
-    "jax.numpy.atleast_2d takes lists": lambda: jnp.atleast_2d([1, 2]).shape == (1, 2),
-    "jax.numpy.atleast_3d takes lists": lambda: jnp.atleast_3d([1, 2]).shape == (1, 2, 1),
     "jax.numpy.cross takes plane vectors": lambda: (
         jnp.cross(np.array([1, 2]), np.array([3, 4])) == -2
         and jnp.cross(np.array([1, 2]), np.array([3, 4, 5])).tolist() == [10, -5, -2]
@@ -125,8 +241,9 @@ PROBES = {
     "jax.ShapeDtypeStruct is mutable": reshapes_a_struct,
     "jax.jit takes objects with __jax_array__": lambda: jax.jit(lax.neg)(Wrapped())[0] == -1,
     "jax.numpy.zeros takes an array as a dtype": lambda: jnp.zeros(1, jnp.ones(1)) == 0,
-    "jax.numpy.meshgrid gives a list": lambda: type(jnp.meshgrid(ONE, ONE)) is list,
-    "jax.numpy.broadcast_arrays gives a list": lambda: type(jnp.broadcast_arrays(ONE, 1)) is list,
+    "jax.numpy.meshgrid gives a list": lambda: (
+        type(jnp.meshgrid(ONE, ONE)) is type(jnp.broadcast_arrays(ONE, 1)) is list
+    ),
     "jax.numpy.cov reads one row as one variable": lambda: (
         jnp.cov(np.ones((1, 2)), rowvar=False).ndim == 0
     ),

@@ -15,7 +15,8 @@ import textwrap
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from pmap_compat._older import Kind, parse_version, table
+from pmap_compat._older import Kind, catalogue, parse_version
+from pmap_compat._older.behaviours import changed_behaviours
 from pmap_compat._older.history import HISTORY
 from pmap_compat._older.versions import OLDEST, USUAL, format_version
 from tests.environments import ROOT, environment
@@ -23,7 +24,7 @@ from tests.environments import ROOT, environment
 RELEASES = """
     0.4.13 0.4.18 0.4.23 0.4.26 0.4.28 0.4.30 0.4.31 0.4.33 0.4.34 0.4.35 0.4.36 0.4.38
     0.5.0 0.5.1 0.5.3 0.6.0 0.6.1 0.6.2 0.7.0 0.7.1 0.7.2 0.8.0 0.8.1 0.8.2 0.8.3 0.9.0 0.9.1 0.9.2
-    0.10.0 0.10.1 0.10.2 0.11.0 0.11.1 0.11.2 0.12.0 0.12.1
+    0.10.0 0.10.1 0.10.2 0.11.0 0.11.1 0.11.2 0.12.0 0.12.1 0.12.2
 """
 HEADER = """\
 # Written by `nox -s census -- --update`. Each block starts with a kind, the first and the last
@@ -58,7 +59,6 @@ def surface(survey, today):
     """Each (kind, name) of a release, and whether it counts as offered to users there."""
     found = {(Kind.MODULE, name): True for name in survey["modules"]}
     found |= {(Kind.OPTION, name): True for name in survey["options"]}
-    found |= {(Kind.BEHAVIOUR, name): True for name in survey["behaviours"]}
     for name, old in survey["names"].items():
         if "method" not in old:
             found[Kind.NAME, name] = old["exported"]
@@ -100,24 +100,30 @@ def history(surveys):
         if had[0] == 0 or before < USUAL or kind is Kind.KEYWORD:
             since = OLDEST
         spans[name] = kind, since, versions[had[-1]], versions[had[-1] + 1]
-    whole = tuple(f"{name}." for name in modules if table.covers_its_names(name))
+    whole = tuple(f"{name}." for name in modules if catalogue.covers_its_names(name))
     return {name: span for name, span in spans.items() if not name.startswith(whole)}
 
 
 def rendered(spans):
     blocks = collections.defaultdict(list)
     for name, (kind, *versions) in spans.items():
-        cut = 0 if kind is Kind.BEHAVIOUR else name.rfind(".") + 1
+        cut = name.rfind(".") + 1
         blocks[(kind.value, name[:cut], *versions)].append(name[cut:])
     lines = []
     for (kind, prefix, *versions), members in sorted(blocks.items()):
         lines.append(" ".join([kind, *map(format_version, versions), prefix]).strip())
-        if kind == Kind.BEHAVIOUR.value:
-            lines += [f"  {member}" for member in sorted(members)]
-        else:
-            text = " ".join(sorted(members))
-            lines += [f"  {line}" for line in textwrap.wrap(text, 98)]
+        lines += [f"  {line}" for line in textwrap.wrap(" ".join(sorted(members)), 98)]
     return HEADER + "\n".join(lines) + "\n"
+
+
+def misdated(surveys):
+    """Behaviours whose last surveyed release is not the one that the table implies."""
+    for entry in changed_behaviours():
+        shown = [version for version in surveys if entry.name in surveys[version]["behaviours"]]
+        before = [version for version in surveys if entry.existed_in(version)]
+        is_probed = "as in" not in entry.name  # Those depend on Python or NumPy.
+        if is_probed and max(shown, default=None) != max(before, default=None):
+            yield f"misdated: {entry.name}"
 
 
 def main():
@@ -127,11 +133,13 @@ def main():
     args = parser.parse_args()
 
     folder = args.folder.resolve()
-    text = rendered(history({parse_version(r): surveyed(r, folder) for r in RELEASES.split()}))
+    surveys = {parse_version(release): surveyed(release, folder) for release in RELEASES.split()}
+    text = rendered(history(surveys))
     if args.update:
         HISTORY.write_text(text)
     stale = list(difflib.unified_diff(HISTORY.read_text().splitlines(), text.splitlines(), n=1))
-    entries = table.entries().values()
+    stale += misdated(surveys)
+    entries = catalogue.entries().values()
     unexplained = [entry.name for entry in entries if not entry.level and not entry.advice]
     for line in [*stale, *(f"neither restored nor explained: {name}" for name in unexplained)]:
         print(line)

@@ -7,12 +7,12 @@ pytestmark = pytest.mark.skipif(VERSION < (0, 10), reason="this JAX still has mo
 RESTORES = "`pmap-compat run --written-for 0.4.38` restores it."
 
 
-def hint_for(code, file):
+def hint_for(code, file, written_for=None):
     file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(f"import jax, jax.numpy as jnp, numpy as np\n{code}\n")
+    file.write_text(f"import jax.extend, jax.numpy as jnp, numpy as np\n{code}\n")
     with pytest.raises(Exception) as caught:
         exec(compile(file.read_text(), file, "exec"), {})
-    return hint(caught.value)
+    return hint(caught.value, written_for)
 
 
 @pytest.mark.parametrize(
@@ -31,6 +31,13 @@ def hint_for(code, file):
         ("jax.tree.map(max, [None], [1])", "0.4.33` restores it."),
         ("jnp.ones(1).device_buffers", "0.4.26` restores it."),
         ("from jax.config import config", "0.4.23` restores it."),
+        ("jax.extend.core.find_top_trace(()).level", "0.4.35` restores it."),
+        ("a, b = jax.lax.sin_p.get_bind_params({})", RESTORES),
+        ("jnp.broadcast_to([1], (1,))", "0.3.1` restores it."),
+        ("jnp.argsort(np.ones(1), kind='stable')", "0.4.27` restores it."),
+        ("from collections import Mapping", "0.4.30` restores it."),
+        ("np.float_", RESTORES),
+        ("import dataclasses as d; d.make_dataclass('C', [('x', int, np.ones(1))])", RESTORES),
         ("jax.config.jax_pmap_no_rank_reduction", "`pmap-compat run` restores it."),
         ("jax.xla_computation", "compiler_ir('hlo')."),
         ("try: jax.tree_map\nexcept AttributeError as e: raise SystemError from e", RESTORES),
@@ -51,12 +58,26 @@ def test_other_errors_get_none(code, tmp_path):
 @pytest.mark.parametrize(
     "code",
     [
-        "jax.core.cur_sublevel",
-        "a, b = jax.lax.sin_p.get_bind_params({})",
+        "jax.core.new_main",
+        "jax.devices()[0].nonesuch",
         "p = type(jax.lax.neg_p)('p')\np.def_impl(lambda: 0)\np.bind(accuracy=0)",
         "params = {'out_dtype': None}\n(lambda x, y: x / y)(1, 2, **params)",
     ],
 )
 def test_a_package_that_nothing_serves_is_named(code, tmp_path):
-    found = hint_for(code, tmp_path / "site-packages/oldlib/core.py")
-    assert found.endswith("Upgrade oldlib, which relies on it.") and "--written-for" not in found
+    found = hint_for(code, tmp_path / "site-packages/oldlib/core.py", (0, 4, 13))
+    assert "Try a newer release of oldlib; if none works, keep this program on JAX 0.4." in found
+    assert "--written-for" not in found
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("raise ImportError('numpy.core.multiarray failed to import')", "oldlib is compiled for"),
+        ("raise ValueError('numpy.dtype size changed')", "oldlib is compiled for"),
+        ("import nonesuch", "oldlib needs the module nonesuch"),
+    ],
+)
+def test_a_package_that_cannot_load_is_named(code, words, tmp_path):
+    found = hint_for(code, tmp_path / "site-packages/oldlib/core.py", (0, 4, 13))
+    assert words in found

@@ -18,7 +18,6 @@ from pmap_compat._older import (
 )
 from pmap_compat._older.versions import NEWEST, format_version
 from tests.older import behaviours
-from tests.support import ROOT
 
 
 def test_everything_is_restored_or_listed_with_its_reason():
@@ -29,10 +28,11 @@ def test_every_remedy_belongs_to_an_entry():
     names = [
         *(*moved.MOVED_NAMES, *moved.MOVED_MODULES, *keywords.restored_keywords()),
         *(*restored.PMAPS_OWN, *restored.UNEXPORTED, *restored.REBUILT),
-        *(*restored.FIXED_OPTIONS, *restored.BEHAVIOURS, *behaviours.PROBES),
+        *(*restored.FIXED_OPTIONS,),
     ]
     assert [name for name in names if name not in entries()] == []
     unrestored = [entry.name for entry in entries().values() if not entry.level]
+    unrestored = [name for name in unrestored if entries()[name].kind is not Kind.BEHAVIOUR]
     used = {next(p for p in lost.LOST if fnmatchcase(name, p)) for name in unrestored}
     assert lost.LOST.keys() - used == set()
 
@@ -41,15 +41,14 @@ def test_every_remedy_belongs_to_an_entry():
 def test_advice_names_only_what_exists():
     advice = " ".join({entry.advice for entry in entries().values()})
     for name in set(re.findall(r"\bjax(?:\.\w+)+", advice)):
-        pkgutil.resolve_name(name)
+        if not name.endswith(".serialization"):  # That one needs TensorStore.
+            pkgutil.resolve_name(name)
     assert set(re.findall(r"\b(?:use|set) (jax_\w+)", advice)) <= jax.config.values.keys()
 
 
-def test_the_manual_lists_each_behaviour():
-    page = (ROOT / "docs/older-jax.md").read_text().replace("jnp.", "jax.numpy.")
-    names = [entry.name for entry in entries().values() if entry.kind is Kind.BEHAVIOUR]
-    words = {re.split(r"[ ']", name)[0].rpartition(".")[2] for name in names}
-    assert [word for word in words if word not in page] == []
+def test_each_behaviour_has_a_probe():
+    names = {entry.name for entry in entries().values() if entry.kind is Kind.BEHAVIOUR}
+    assert names == behaviours.PROBES.keys()
 
 
 def test_lookups():

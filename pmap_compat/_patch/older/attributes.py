@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from pmap_compat._arrays.leaves import is_output
 from pmap_compat._jax import older
 from pmap_compat._older.restored import UNEXPORTED
 from pmap_compat._patch.ledger import Ledger
+from pmap_compat._patch.older import arrays, traces
 
 
 class _Flags:
@@ -30,10 +30,7 @@ class _Flags:
 
 def _device_buffers(x: jax.Array) -> list[jax.Array]:
     """Each device's part. For an output of pmap that is its row, without the mapped axis."""
-    parts = [shard.data for shard in x.addressable_shards]
-    spec = x.sharding.spec if is_output(x) else ()  # type: ignore[attr-defined]
-    mapped = tuple(axis for axis, names in enumerate(spec) if names and parts[0].shape[axis] == 1)
-    return [lax.squeeze(part, mapped) for part in parts] if mapped else parts
+    return [shard.data for shard in arrays.row_shards(x, x.addressable_shards)]
 
 
 def _device_buffer(x: jax.Array) -> jax.Array:
@@ -61,10 +58,14 @@ _BY_LAST_NAME: dict[str, Any] = {
     "enable_omnistaging": lambda config: None,
     "from_primal_value": staticmethod(_zero_like),
     "from_value": staticmethod(_zero_like),
+    "get_default_device_assignment": lambda client, count: client.devices()[:count],
     "input_layouts": _alias("input_formats"),
     "layout": _alias("format"),
+    "level": property(traces.level),
+    "main": property(lambda trace: trace),
     "map_primitive": False,
     "named_shape": property(lambda self: {}),
+    "omnistaging_enabled": True,
     "output_layouts": _alias("output_formats"),
     "split": lambda x, *args, **kwargs: jnp.split(x, *args, **kwargs),
     "vma": property(lambda self: getattr(self.manual_axis_type, "varying", None)),
@@ -96,6 +97,8 @@ def _classes(owner: str, attribute: str) -> list[type]:
         return [older.array_class(), *[jax.core.Tracer] * (attribute in _ON_TRACERS_TOO)]
     if owner == "jax.config":
         return [type(jax.config)]
+    if owner in UNEXPORTED:
+        return [older.unexported(owner)]
     module, _, name = owner.replace(".Layout", ".Format").rpartition(".")
     cls = getattr(importlib.import_module(module), name, None)
     return [] if cls is None else [cls]

@@ -1,230 +1,208 @@
-"""What changed under names that JAX kept."""
+"""Which patch restores each behaviour of the table in `pmap_compat._older.behaviours`."""
 
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.extend import core
-from jax.typing import ArrayLike
+import numpy as np
 
 from pmap_compat._jax import older
-from pmap_compat._older import Entry, Kind
+from pmap_compat._older import Entry, Kind, Version
+from pmap_compat._older.words import within
 from pmap_compat._patch.ledger import Ledger
-from pmap_compat._patch.older import calls, parameters, pickles, samplers
+from pmap_compat._patch.older import (
+    arrays,
+    callers,
+    calls,
+    forms,
+    jaxprs,
+    numerics,
+    pickles,
+    python_and_numpy,
+    samplers,
+    traces,
+)
 from pmap_compat._patch.older.calls import Function
 from pmap_compat._patch.serving import serve
+
+_Wrappers = dict[str, dict[str, Function]]
 
 
 def restore(entries: Iterable[Entry], ledger: Ledger) -> None:
     for entry in entries:
-        if entry.kind is not Kind.BEHAVIOUR or entry.name.endswith(" is off"):
+        name = entry.name
+        is_apart = name.endswith(" is off") or name in python_and_numpy.PATCHES
+        if entry.kind is not Kind.BEHAVIOUR or is_apart:
             continue
-        subject = entry.name.partition(" ")[0]
-        if subject in _PATCHES:
-            _PATCHES[subject](ledger)
+        if name in _NUMBERS:
+            for function, wrapper in _NUMBERS[name].items():
+                callers.wrap(ledger, function, wrapper)
+        elif name in _FORMS:
+            for function, wrapper in _FORMS[name].items():
+                callers.wrap(ledger, function, wrapper, entry.gone)
+        elif name in _FORM_PATCHES:
+            _FORM_PATCHES[name](ledger, entry.gone)
+        elif name in _RULES:
+            _RULES[name](ledger)
+            jax.clear_caches()  # JAX has compiled its own functions by the other rule.
+            ledger.on_undo(jax.clear_caches)
+        elif name in _PATCHES:
+            _PATCHES[name](ledger)
         else:
-            wrapper = _from_lists if entry.name.endswith(" takes lists") else _WRAPPERS[subject]
-            calls.wrap(ledger, subject, wrapper)
+            for function, wrapper in (_LENIENT.get(name) or _taking_lists(name)).items():
+                calls.wrap(ledger, function, wrapper)
 
 
-def _empty(stock: Function, /, *args: Any, **kwargs: Any) -> jax.Array:
-    return jnp.zeros(*args, **kwargs)
+def _taking_lists(name: str) -> dict[str, Function]:
+    function, _, sentence = name.partition(" ")
+    assert sentence == "takes lists", name
+    if function.endswith("stack"):
+        return {function: forms.stack_lists}
+    takes_only_arrays = "atleast" in function or function.endswith("broadcast_arrays")
+    return {function: forms.each_from_a_list if takes_only_arrays else forms.first_from_a_list}
 
 
-def _empty_like(stock: Function, /, prototype: ArrayLike, *args: Any, **kwargs: Any) -> jax.Array:
-    return jnp.zeros_like(prototype, *args, **kwargs)
-
-
-def _from_lists(stock: Function, /, *args: Any, **kwargs: Any) -> Any:
-    def converted(arrays: Iterable[Any]) -> list[Any]:
-        return [jnp.asarray(x) if isinstance(x, (list, tuple)) else x for x in arrays]
-
-    if stock.__name__.startswith("atleast"):
-        return stock(*converted(args), **kwargs)
-    if args and isinstance(args[0], (list, tuple)):
-        return stock(converted(args[0]), *args[1:], **kwargs)
-    return stock(*args, **kwargs)
-
-
-def _cross(
-    stock: Function,
-    /,
-    a: Any,
-    b: Any,
-    axisa: int = -1,
-    axisb: int = -1,
-    axisc: int = -1,
-    axis: int | None = None,
-) -> jax.Array:
-    if axis is not None:
-        axisa = axisb = axisc = axis
-    vectors = [jnp.moveaxis(a, axisa, -1), jnp.moveaxis(b, axisb, -1)]
-    in_plane = [v.shape[-1] == 2 for v in vectors]
-    in_space = [
-        jnp.concatenate([v, jnp.zeros_like(v[..., :1])], -1) if is_flat else v
-        for v, is_flat in zip(vectors, in_plane)
-    ]
-    return stock(*in_space)[..., 2] if all(in_plane) else stock(*in_space, axisc=axisc)
-
-
-def _hypot(stock: Function, x1: ArrayLike, x2: ArrayLike, /) -> jax.Array:
-    at_origin = jnp.equal(x1, 0) & jnp.equal(x2, 0)
-    length = stock(jnp.where(at_origin, jnp.ones_like(x1), x1), x2)
-    return jnp.where(at_origin, (jnp.abs(x1) + jnp.abs(x2)) / 2, length).astype(length.dtype)
-
-
-def _make_mesh(stock: Function, /, *args: Any, **kwargs: Any) -> jax.sharding.Mesh:
-    mesh = stock(*args, **kwargs)
-    is_chosen = (args[2] if len(args) > 2 else kwargs.get("axis_types")) is not None
-    return mesh if is_chosen else jax.sharding.Mesh(mesh.devices, mesh.axis_names)
-
-
-def _trace_to_jaxpr(stock: Function, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    jaxpr, avals, constants = stock(*args, **kwargs)
-    return core.ClosedJaxpr(jaxpr, constants), avals, constants
-
-
-def _pure_callback(stock: Function, /, *args: Any, **kwargs: Any) -> Any:
-    return stock(*args, **kwargs | {"vmap_method": kwargs.get("vmap_method") or "sequential"})
-
-
-def _tree_map(stock: Function, /, f: Function, tree: Any, *rest: Any, **kwargs: Any) -> Any:
-    try:
-        return stock(f, tree, *rest, **kwargs)
-    except ValueError:
-        is_leaf = kwargs.get("is_leaf") or (lambda x: False)
-        if _is_prefix(tree, rest, is_leaf):  # The error came from `f`.
-            raise
-
-    def skip_none(x: Any, *others: Any) -> Any:
-        return None if x is None and not is_leaf(x) else f(x, *others)
-
-    return stock(skip_none, tree, *rest, is_leaf=lambda x: x is None or is_leaf(x))
-
-
-def _is_prefix(tree: Any, others: Iterable[Any], is_leaf: Callable[[Any], bool]) -> bool:
-    structure = jax.tree_util.tree_structure(tree, is_leaf)
-    try:
-        for other in others:
-            structure.flatten_up_to(other)
-    except ValueError:
-        return False
-    return True
-
-
-def _restore_tree_map(ledger: Ledger) -> None:
-    for name in ("jax.tree_util.tree_map", "jax.tree.map"):
-        calls.wrap(ledger, name, _tree_map)
-
-
-class _Costs(list):
-    """The old list of one dict, which also answers as today's dict does."""
-
-    def __getitem__(self, key: Any) -> Any:
-        return self[0][key] if isinstance(key, str) else super().__getitem__(key)
-
-    def __contains__(self, key: object) -> bool:
-        return key in self[0] if isinstance(key, str) else super().__contains__(key)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("get", "items", "keys", "values"):
-            raise AttributeError(f"'list' object has no attribute {name!r}")
-        return getattr(self[0], name)
-
-
-def _restore_cost_list(ledger: Ledger) -> None:
-    stock = jax.stages.Compiled.cost_analysis
-
-    @functools.wraps(stock)
-    def cost_analysis(*args: Any, **kwargs: Any) -> Any:
-        costs = stock(*args, **kwargs)
-        return _Costs([costs]) if isinstance(costs, dict) else costs
-
-    ledger.set(jax.stages.Compiled, "cost_analysis", cost_analysis)
-
-
-def _restore_layout(ledger: Ledger) -> None:
-    """`Layout` went to the class that was `DeviceLocalLayout`, so the name has to serve as both."""
-    module = importlib.import_module("jax.experimental.layout")
-    local, pair = module.Layout, module.Format
-
-    class Either(type):
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            if "device_local_layout" in kwargs:
-                args = (kwargs.pop("device_local_layout"), *args)
-            is_pair = "major_to_minor" not in kwargs and not (
-                args and isinstance(args[0], Iterable)
-            )
-            return (pair if is_pair else local)(*args, **kwargs)
-
-        def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, (local, pair))
-
-        def __getattr__(cls, name: str) -> Any:
-            return getattr(local, name)
-
-    ledger.set(module, "Layout", Either("Layout", (), {"__module__": module.__name__}))
-    serve(ledger, module.__name__, {"DeviceLocalLayout": lambda: local}, replace=True)
-
-
-def _unmapped_aval(*args: Any, **kwargs: Any) -> Any:
-    if len(args) == 4 and isinstance(args[3], jax.core.AbstractValue):
-        args = (args[0], *args[2:])
-    return older.unexported("jax.core.unmapped_aval")(*args, **kwargs)
-
-
-class _Frame(int):
-    """An axis's size, which also has the attributes of the old frame."""
-
-    name: Any
-    size = property(int)
-
-
-def _axis_frame(axis_name: Any) -> _Frame:
-    frame = _Frame(jax.lax.psum(1, axis_name))
-    frame.name = axis_name
-    return frame
-
-
-def _restore_conversions(ledger: Ledger) -> None:
-    def converter(stock: Function) -> Function:
-        return lambda x: stock(x.reshape(()) if x.ndim and x.size == 1 else x)
-
-    cls = older.array_class()
-    for name in ("__float__", "__int__", "__complex__"):
-        ledger.set(cls, name, converter(getattr(cls, name)))
+def _each(owner: str, names: str, wrapper: Function) -> dict[str, Function]:
+    return dict.fromkeys(within(owner, names), wrapper)
 
 
 def _in_core(name: str, function: Function) -> Callable[[Ledger], None]:
     return lambda ledger: serve(ledger, "jax.core", {name: lambda: function}, replace=True)
 
 
-_WRAPPERS: dict[str, Function] = {
-    "jax.interpreters.partial_eval.trace_to_jaxpr_dynamic": _trace_to_jaxpr,
-    "jax.make_mesh": _make_mesh,
-    "jax.numpy.cross": _cross,
-    "jax.numpy.empty": _empty,
-    "jax.numpy.empty_like": _empty_like,
-    "jax.numpy.hypot": _hypot,
-    "jax.pure_callback": _pure_callback,
-    "jax.random.poisson": samplers.poisson,
-    "jax.random.randint": samplers.randint,
+# Other values, for the program and all its libraries.
+_NUMBERS: _Wrappers = {
+    "jax.Array.astype ignores the imaginary part for bool": {
+        "jax.Array.astype": numerics.astype,
+        "jax.numpy.astype": numerics.astype,
+    },
+    "jax.nn.relu6 has the gradient 0.5 at its corners": {
+        "jax.nn.relu6": numerics.relu6,
+        "jax.nn.hard_sigmoid": numerics.hard_sigmoid,
+        **_each("jax.nn", "hard_silu hard_swish", numerics.hard_silu),
+    },
+    "jax.nn.softmax fills the places that it masks": {
+        "jax.nn.softmax": numerics.softmax,
+        "jax.nn.log_softmax": numerics.log_softmax,
+    },
+    "jax.numpy.arange counts on the host": {"jax.numpy.arange": numerics.arange},
+    "jax.numpy.cov reads one row as one variable": _each(
+        "jax.numpy", "corrcoef cov", numerics.covariance
+    ),
+    "jax.numpy.empty gives zeros": {
+        "jax.numpy.empty": numerics.zeros,
+        "jax.numpy.empty_like": numerics.zeros_like,
+    },
+    "jax.numpy.hypot has a gradient at the origin": {"jax.numpy.hypot": numerics.hypot},
+    "jax.numpy.sign of a complex number is real": {
+        "jax.numpy.sign": numerics.sign,
+        "jax.nn.logsumexp": numerics.logsumexp,
+        "jax.scipy.special.logsumexp": numerics.logsumexp,
+    },
+    "jax.numpy.take clamps indices": {
+        "jax.Array.take": numerics.take,
+        "jax.numpy.take": numerics.take,
+        "jax.numpy.take_along_axis": numerics.take_along_axis,
+    },
+    "jax.numpy.unique keeps every NaN": {"jax.numpy.unique": numerics.unique_with_every_nan},
+    "jax.ops.segment_sum clamps indices in its gradient": {"jax.ops.segment_sum": numerics.scatter},
+    "jax.random.poisson keeps the last accepted draw": {"jax.random.poisson": samplers.poisson},
+    "jax.random.randint draws narrow integers at their own width": {
+        "jax.random.randint": samplers.randint
+    },
+    "jax.random.t draws twice from one key": {"jax.random.t": samplers.student},
+    "jax.scipy.special.gamma is infinite at negative integers": {
+        "jax.scipy.special.gamma": functools.partial(numerics.at_poles, np.inf),
+        "jax.scipy.special.gammasgn": functools.partial(numerics.at_poles, 0.0),
+    },
+    "jax.scipy.special.xlogy has no gradient at zero": _each(
+        "jax.scipy.special", "xlog1py xlogy", numerics.xlogy
+    ),
+}
+
+# Other shapes and types. A library that requires a JAX with the new form keeps that.
+_FORMS: _Wrappers = {
+    "copy.deepcopy gives a NumPy array": {"jax.Array.__deepcopy__": arrays.numpy_copy},
+    "jax.Array.copy gives a NumPy array": {"jax.Array.copy": arrays.numpy_copy},
+    "jax.make_mesh makes Auto axes": {"jax.make_mesh": forms.make_mesh},
+    "jax.numpy.argsort takes kind": {
+        **_each("jax.Array", "argsort sort", forms.without_kind),
+        **_each("jax.numpy", "argsort sort", forms.without_kind),
+    },
+    "jax.numpy.floor gives floats for integers": _each(
+        "jax.numpy", "ceil fix floor trunc", numerics.on_floats
+    ),
+    "jax.numpy.isscalar is false for arrays": {"jax.numpy.isscalar": forms.isscalar},
+    "jax.numpy.linalg.solve reads a matrix as a batch of vectors": _each(
+        "jax", "numpy.linalg.solve scipy.linalg.solve", forms.solve
+    ),
+    "jax.numpy.meshgrid gives a list": _each(
+        "jax.numpy", "atleast_1d atleast_2d atleast_3d broadcast_arrays meshgrid", forms.as_list
+    ),
+    "jax.numpy.unique gives a flat inverse": {"jax.numpy.unique": forms.unique},
+    "jax.pure_callback passes NumPy arrays": _each(
+        "jax", "debug.callback experimental.io_callback pure_callback", forms.with_numpy_arguments
+    ),
+    "jax.scipy.fft.dctn takes s for the first axes": _each(
+        "jax.scipy.fft", "dctn idctn", forms.dctn
+    ),
+    "jax.scipy.linalg.qr gives R alone, not in a tuple": {"jax.scipy.linalg.qr": forms.qr},
+    "jax.scipy.linalg.toeplitz flattens its arguments": {
+        "jax.scipy.linalg.toeplitz": forms.toeplitz
+    },
+    "jax.scipy.stats.rankdata gives integers": {"jax.scipy.stats.rankdata": forms.rankdata},
+}
+_FORM_PATCHES: dict[str, Callable[[Ledger, Version], None]] = {
+    "jax.pmap's shards lack the mapped axis": arrays.restore_shard_rank,
+    "jax.sharding.PartitionSpec equals a tuple": arrays.restore_spec_equality,
+    "jax.sharding.PartitionSpec is a tuple": arrays.restore_spec_as_tuple,
+}
+
+# Rules inside JAX, which the program reaches through many functions.
+_RULES: dict[str, Callable[[Ledger], None]] = {
+    "jax.numpy.power has a gradient at 0 ** 0.0": numerics.restore_power_gradient,
+    "jax.random.gamma scales small shapes by u, not 1 - u": samplers.restore_gamma,
+    "jax.random.uniform draws 16 bits for bfloat16": samplers.restore_bfloat16,
+    "jax.vmap draws from each rbg key": samplers.restore_mapped_rbg,
+}
+
+# These only accept more than today's functions do, so every caller may have them.
+_LENIENT: _Wrappers = {
+    "jax.interpreters.partial_eval.trace_to_jaxpr_dynamic separates constants": {
+        "jax.interpreters.partial_eval.trace_to_jaxpr_dynamic": jaxprs.trace_to_jaxpr
+    },
+    "jax.numpy.cross takes plane vectors": {"jax.numpy.cross": forms.cross},
+    "jax.pure_callback is sequential under vmap": {"jax.pure_callback": forms.sequential},
+    "jax.tree_util.tree_map takes None as a prefix": _each(
+        "jax", "tree.map tree_util.tree_map", forms.tree_map
+    ),
 }
 _PATCHES: dict[str, Callable[[Ledger], None]] = {
-    "jax.Array": _restore_conversions,
-    "jax.Array.device": lambda ledger: ledger.set(jax.Device, "__call__", lambda device: device),
-    "jax.ShapeDtypeStruct": lambda ledger: ledger.set(
+    "jax.Array of one element converts to a number": arrays.restore_conversions,
+    "jax.Array.at clamps indices in its gradient": lambda ledger: callers.wrap_method(
+        ledger, older.indexed_array_class(), "add", numerics.scatter
+    ),
+    "jax.Array.device is a method": lambda ledger: ledger.set(
+        jax.Device, "__call__", lambda device: device
+    ),
+    "jax.ShapeDtypeStruct loads from its old pickles": lambda ledger: ledger.set(
         jax.ShapeDtypeStruct, "__setstate__", pickles.set_struct_state
     ),
-    "jax.core.axis_frame": _in_core("axis_frame", _axis_frame),
-    "jax.core.unmapped_aval": _in_core("unmapped_aval", _unmapped_aval),
-    "jax.experimental.layout.Layout": _restore_layout,
-    "jax.extend.core.Primitive": parameters.restore,
-    "jax.stages.Compiled.cost_analysis": _restore_cost_list,
-    "jax.tree_util.tree_map": _restore_tree_map,
+    "jax.core.axis_frame gives a frame": _in_core("axis_frame", traces.axis_frame),
+    "jax.core.find_top_trace passes over vmap and grad": _in_core(
+        "find_top_trace", traces.find_top_trace
+    ),
+    "jax.core.unmapped_aval takes an axis name": _in_core("unmapped_aval", jaxprs.unmapped_aval),
+    "jax.experimental.layout.Layout pairs a layout with a sharding": forms.restore_layout,
+    "jax.extend.core.ClosedJaxpr takes jaxpr by name": jaxprs.restore_closed_jaxpr,
+    "jax.extend.core.Primitive takes parameters that cannot be hashed": (
+        jaxprs.restore_unhashable_parameters
+    ),
+    "jax.extend.core.Primitive.get_bind_params gives a pair": jaxprs.restore_bind_params,
+    "jax.jit keeps the trace level of its caller": _in_core(
+        "find_top_trace", functools.partial(traces.find_top_trace, jit_has_a_level=False)
+    ),
+    "jax.stages.Compiled.cost_analysis gives a list": forms.restore_cost_list,
 }

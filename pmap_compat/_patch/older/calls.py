@@ -30,21 +30,44 @@ def wrap(ledger: Ledger, name: str, wrapper: Function) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # The program has not asked yet.
             stock = getattr(module, last, None)
-        if stock is None:  # This JAX is older than the function.
-            return
-
-        @functools.wraps(stock)
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(stock, *args, **kwargs)
-
-        # Pickle finds a function by these two, and a jitted function has these methods.
-        patched.__module__, patched.__qualname__ = module_name, last
-        for method in ("lower", "trace", "eval_shape", "clear_cache"):
-            if hasattr(stock, method):
-                setattr(patched, method, getattr(stock, method))
-        ledger.set(module, last, patched)
+        if stock is not None:  # Otherwise this JAX is older than the function.
+            ledger.set(module, last, wrapped(name, stock, wrapper))
 
     ledger.on_undo(after_import(module_name, replace))
+
+
+def wrapped(name: str, stock: Function, wrapper: Function) -> Function:
+    @functools.wraps(stock)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(stock, *args, **kwargs)
+
+    # Pickle finds a function by these two, and a jitted function has these methods.
+    patched.__module__, _, patched.__qualname__ = name.rpartition(".")
+    for method in ("lower", "trace", "eval_shape", "clear_cache"):
+        if hasattr(stock, method):
+            setattr(patched, method, getattr(stock, method))
+    return patched
+
+
+def argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str) -> Any:
+    """An argument that may be given either way, or None."""
+    return args[position] if position < len(args) else kwargs.get(name)
+
+
+def with_argument(
+    function: Function,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    position: int,
+    name: str,
+    default: Any,
+) -> Any:
+    """Call `function`, with `default` for an argument that is missing or None."""
+    if argument(args, kwargs, position, name) is not None:
+        return function(*args, **kwargs)
+    if position < len(args):
+        return function(*args[:position], default, *args[position + 1 :], **kwargs)
+    return function(*args, **kwargs | {name: default})
 
 
 def restore(entries: Iterable[Entry], ledger: Ledger) -> None:

@@ -13,7 +13,8 @@ import jax
 from pmap_compat._events import emit
 from pmap_compat._jax import older
 from pmap_compat._older import Entry, Kind
-from pmap_compat._older.restored import FIXED_OPTIONS, SWITCHED_ON
+from pmap_compat._older.behaviours import SWITCHED_ON
+from pmap_compat._older.restored import FIXED_OPTIONS
 from pmap_compat._patch.ledger import Ledger
 
 # With the other value of these, a program would see something that it does not get.
@@ -29,7 +30,7 @@ def restore(entries: Iterable[Entry], ledger: Ledger) -> None:
         if entry.kind is Kind.OPTION:
             _add_fixed(ledger, option)
         elif option in SWITCHED_ON:
-            _switch_off(ledger, option)
+            switch_off(ledger, option)
 
 
 def _add_fixed(ledger: Ledger, name: str) -> None:
@@ -49,7 +50,7 @@ def _add_fixed(ledger: Ledger, name: str) -> None:
             message = f"{name}={wanted} has no effect on this JAX: {_CONSEQUENCES[name]}."
             warnings.warn(message, stacklevel=3)
 
-    ledger.set(holders, name, older.FixedOption(value, update))
+    ledger.set(holders, name, older.OptionHolder(value, update))
     ledger.set(type(jax.config), name, property(read))
     if name not in descriptions:
         usage = f"Restored by pmap_compat. It always reads {value}."
@@ -58,6 +59,16 @@ def _add_fixed(ledger: Ledger, name: str) -> None:
         if jax.config.use_absl:  # JAX has defined its flags already.
             flags = sys.modules["absl.flags"]
             (flags.DEFINE_bool if type(value) is bool else flags.DEFINE_string)(name, value, usage)
+
+
+def add_settable(ledger: Ledger, name: str, default: object) -> older.OptionHolder:
+    """Make a restored option one that the program can change. Its `value` is the setting."""
+    holder: older.OptionHolder = older.OptionHolder(
+        default, lambda new: setattr(holder, "value", new)
+    )
+    ledger.set(older.option_tables()[0], name, holder)
+    ledger.set(type(jax.config), name, property(lambda config: holder.value))
+    return holder
 
 
 def _absl_flag(name: str) -> Any:
@@ -71,7 +82,7 @@ def _remove_flag(name: str) -> None:
         delattr(sys.modules["absl.flags"].FLAGS, name)
 
 
-def _switch_off(ledger: Ledger, name: str) -> None:
+def switch_off(ledger: Ledger, name: str) -> None:
     """Go back to the old default, unless the user has chosen a value, or chooses one later."""
     is_chosen = name.upper() in os.environ or getattr(_absl_flag(name), "present", False)
     if is_chosen or not jax.config.values.get(name):

@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jax.experimental import io_callback
 
+from pmap_compat._map.trace.body import enclosing_axes
+
 
 def id_tap(
     tap_func: Callable[..., None],
@@ -19,9 +21,9 @@ def id_tap(
     tap_with_device: bool = False,
     device_index: int = 0,
 ) -> Any:
-    _refuse_device("id_tap", "tap_with_device", tap_with_device)
+    tap, row = _on_host(lambda values, **device: tap_func(values, (), **device), tap_with_device)
     # Unlike `io_callback`, this one may be differentiated, as taps could be.
-    jax.debug.callback(lambda values: tap_func(_on_host(values), ()), arg)
+    jax.debug.callback(tap, arg, row)
     return arg if result is None else result
 
 
@@ -35,8 +37,9 @@ def id_print(
     threshold: int = 1024,
     **labels: object,
 ) -> Any:
-    def show(values: Any, transforms: object) -> None:
-        heading = [" ".join(f"{k}: {v}" for k, v in sorted(labels.items()))] if labels else []
+    def show(values: Any, transforms: object, **device: object) -> None:
+        shown = sorted((labels | device).items())
+        heading = [" ".join(f"{k}: {v}" for k, v in shown)] if shown else []
         with np.printoptions(threshold=threshold):
             (output_stream or sys.stdout).write("\n".join([*heading, f"{values}\n"]))
 
@@ -51,22 +54,28 @@ def call(
     call_with_device: bool = False,
     device_index: int = 0,
 ) -> Any:
-    _refuse_device("call", "call_with_device", call_with_device)
+    callback, row = _on_host(callback_func, call_with_device)
     shapes = jax.eval_shape(lambda x: x, result_shape)
-    return io_callback(lambda values: callback_func(_on_host(values)), shapes, arg)
+    return io_callback(callback, shapes, arg, row)
 
 
 def barrier_wait(logging_name: str | None = None) -> None:
     jax.effects_barrier()
 
 
-def _on_host(values: Any) -> Any:
-    return jax.tree_util.tree_map(np.asarray, values)
+def _on_host(callback: Callable[..., Any], with_device: bool) -> tuple[Callable[..., Any], Any]:
+    """`callback(values)` as a function of the values and a row's number, with that number."""
+    axes = enclosing_axes.get() if with_device else ()
+    row, rows = 0, 1
+    for axis in axes:
+        row, rows = row * axis.size + jax.lax.axis_index(axis.name), rows * axis.size
+    devices = (axes[0].devices or jax.devices(axes[0].backend)) if axes else jax.local_devices()
 
+    def on_host(values: Any, row: Any) -> Any:
+        values = jax.tree_util.tree_map(np.asarray, values)
+        if not with_device:
+            return callback(values)
+        rows_on_each = -(-rows // len(devices))
+        return callback(values, device=devices[int(row) // rows_on_each])
 
-def _refuse_device(function: str, keyword: str, wanted: bool) -> None:
-    if wanted:
-        raise NotImplementedError(
-            f"host_callback.{function}: `{keyword}` cannot be restored, because callbacks are no "
-            "longer told their device. Pass jax.lax.axis_index(axis_name) as part of `arg`."
-        )
+    return on_host, row

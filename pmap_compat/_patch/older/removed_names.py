@@ -15,7 +15,7 @@ from pmap_compat._jax import older
 from pmap_compat._older import Entry, Kind
 from pmap_compat._older.restored import UNEXPORTED
 from pmap_compat._patch.ledger import Ledger
-from pmap_compat._patch.older import attributes, pickles, stand_ins
+from pmap_compat._patch.older import attributes, callers, pickles, stand_ins
 from pmap_compat._patch.serving import Supplier, add_module, refuse_modules, serve
 
 # `install` puts these in place by patches of their own.
@@ -26,6 +26,7 @@ _PATCHED_APART = (
 )
 _SOURCES: dict[str, Supplier] = {
     "jax._src.prng": pickles.old_key_module,
+    "jax.tools.colab_tpu": lambda: stand_ins.COLAB_TPU,
     "jaxlib.xla_extension.pmap_lib": lambda: stand_ins.PMAP_LIB,
     "jaxlib.xla_extension.pytree": lambda: older.unexported("jaxlib.xla_extension.pytree"),
 }
@@ -80,5 +81,5 @@ def resolve(dotted: str) -> Any:
     """What a dotted name means now, so that an old name follows whoever patches the new one."""
     parent, _, name = dotted.rpartition(".")
     if parent and hasattr(owner := importlib.import_module(parent), name):
-        return getattr(owner, name)
+        return callers.as_the_program_sees(owner, name)
     return importlib.import_module(dotted)

@@ -13,6 +13,7 @@ from jax import lax, random
 from jax.typing import ArrayLike
 
 from pmap_compat._jax import older
+from pmap_compat._patch.ledger import Ledger
 
 _SMALLEST_REJECTED_RATE = 10  # Below it, JAX counts arrivals, which it does as it always did.
 
@@ -68,6 +69,59 @@ def _last_accepted(key: jax.Array, rate: jax.Array) -> jax.Array:
 
     start: tuple[jax.Array, ...] = key, jnp.full_like(rate, -1), jnp.isfinite(rate)
     return lax.while_loop(lambda state: state[2].any(), one_round, start)[1]
+
+
+def student(
+    stock: Callable[..., jax.Array], /, key: jax.Array, df: Any, *args: Any, **kwargs: Any
+) -> jax.Array:
+    result = jax.eval_shape(lambda: stock(key, df, *args, **kwargs))  # It checks the arguments.
+    shared, half = random.split(key)[0], jnp.asarray(df, result.dtype) / 2
+    spread = random.gamma(shared, half, result.shape, result.dtype)
+    return random.normal(shared, result.shape, result.dtype) * jnp.sqrt(half / spread)
+
+
+def restore_gamma(ledger: Ledger) -> None:
+    """For `beta`, `dirichlet`, `chisquare`, `t`, `f`, `ball` and `generalized_normal` too."""
+
+    def draw(stock: Callable[..., Any], key: jax.Array, alpha: Any, log_space: bool) -> jax.Array:
+        # A shape below 1 is drawn as one more, and then scaled down by a uniform number.
+        is_small = alpha < 1
+        larger = stock(key, jnp.where(is_small, alpha + 1, alpha), log_space)
+        u = jnp.where(is_small, random.uniform(random.split(key)[1], (), larger.dtype), 1)
+        if log_space:
+            return larger + jnp.log(u) * (1 / alpha)
+        scaled = larger * u ** (1 / alpha)
+        return jnp.where(scaled == 0, jnp.finfo(scaled.dtype).tiny, scaled)
+
+    ledger.wrap(older.gamma_sampler(), draw)
+
+
+def restore_bfloat16(ledger: Ledger) -> None:
+    """For every sampler and initializer that starts from uniform numbers."""
+
+    def draw(
+        stock: Callable[..., Any], key: jax.Array, low: Any, high: Any, shape: Any, dtype: Any
+    ) -> jax.Array:
+        if dtype != jnp.bfloat16:
+            return stock(key, low, high, shape, dtype)
+        low, high = jnp.asarray(low, dtype), jnp.asarray(high, dtype)
+        fraction = (random.bits(key, shape, np.uint16) >> 9).astype(dtype) / 128  # 7 bits fit.
+        return jnp.maximum(low, fraction * (high - low) + low)
+
+    ledger.wrap(older.uniform_sampler(), draw)
+
+
+def restore_mapped_rbg(ledger: Ledger) -> None:
+    generator, rules = lax.rng_bit_generator_p, older.batching_rules()
+    stock = rules[generator]
+
+    def rule(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
+        if dims[0] is None:
+            return stock(axis, operands, dims, **params)
+        keys = jnp.moveaxis(operands[0], dims[0], 0)
+        return lax.map(lambda key: generator.bind(key, **params), keys), (0, 0)
+
+    ledger.set(rules, generator, rule)
 
 
 def _typed(key: jax.Array) -> jax.Array:

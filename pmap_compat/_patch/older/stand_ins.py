@@ -5,26 +5,38 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.extend.core import primitives
+from jax.interpreters import mlir, partial_eval
 from jax.typing import ArrayLike
 
 from pmap_compat._arrays.leaves import is_output
 from pmap_compat._jax import older
 from pmap_compat._map.function import PmapFunction
-from pmap_compat._patch.older import host_callback, pickles
+from pmap_compat._patch.older import host_callback, pickles, traces
 from pmap_compat._patch.older.positional import PositionalSharding
 from pmap_compat._patch.serving import Supplier
 from pmap_compat._patch.shardings import PmapSharding
 
 PMAP_LIB = SimpleNamespace(PmapFunction=PmapFunction, PmapSharding=PmapSharding)
+
+
+def _setup_tpu(tpu_driver_version: str | None = None) -> None:
+    raise RuntimeError(
+        "jax.tools.colab_tpu.setup_tpu connected to a kind of Colab TPU that no longer exists. "
+        "Delete the call: JAX finds a machine's TPUs by itself."
+    )
+
+
+COLAB_TPU = SimpleNamespace(setup_tpu=_setup_tpu)
 
 
 def _unused_primitive(name: str) -> core.Primitive:
@@ -34,13 +46,66 @@ def _unused_primitive(name: str) -> core.Primitive:
     return primitive
 
 
-class _RecognisesOutputs(type):
+class _ForTypeTests(type):
+    """A class that libraries name in annotations and `isinstance`, and never construct."""
+
+    recognises: Callable[[Any], bool]
+
     def __instancecheck__(cls, instance: object) -> bool:
-        return is_output(instance)
+        return cls.recognises(instance)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(
+            f"JAX has removed {cls.__name__}. pmap_compat restores it for annotations and "
+            "isinstance(), but cannot construct one."
+        )
 
 
-class ShardedDeviceArray(metaclass=_RecognisesOutputs):
-    """The outputs of pmap count as instances of this class."""
+def _class(name: str, recognises: Callable[[Any], bool] = lambda value: False) -> type:
+    return _ForTypeTests(name, (), {"recognises": staticmethod(recognises)})
+
+
+def _device_class(platform: str) -> type:
+    name = f"{platform.title()}Device"
+    return _class(name, lambda value: isinstance(value, jax.Device) and value.platform == platform)
+
+
+class NamedShape(tuple):
+    """A shape. Only `xmap` gave one named axes."""
+
+    named: Mapping[Any, int] = {}
+    positional = property(tuple)
+    rank = positional_rank = property(len)
+    total = property(math.prod)
+
+    def __new__(cls, *sizes: int) -> NamedShape:
+        return super().__new__(cls, sizes)
+
+
+def as_named_shape(shape: int | Sequence[int]) -> NamedShape:
+    return NamedShape(shape) if isinstance(shape, int) else NamedShape(*shape)
+
+
+def register_keypaths(cls: type, handler: Callable[..., Any]) -> None:
+    """The paths served JAX's error messages alone, which now number a node's children."""
+
+
+def lower_fun(fun: Callable[..., Any], *, multiple_results: bool, **builder_options: Any) -> Any:
+    return _Lowering(mlir.lower_fun(fun, multiple_results))
+
+
+class _Lowering(NamedTuple):
+    rule: Any
+
+
+def register_translation(prim: core.Primitive, rule: Any, *, platform: str | None = None) -> None:
+    """A rule for XLA's old builder cannot run. JAX says so if the primitive has no other."""
+    if isinstance(rule, _Lowering):
+        mlir.register_lowering(prim, rule.rule, platform=platform)
+
+
+def is_opaque_dtype(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.extended)
 
 
 def axis_frame(axis_name: Any) -> int:
@@ -119,6 +184,7 @@ def split_dict(dct: Mapping[Any, Any], names: Sequence[Any]) -> list[Any]:
     return [dct[name] for name in names]
 
 
+_WITHOUT_INSTANCES = "ConcreteArray", "DShapedArray", "GlobalDeviceArray", "MapTracer"
 _BY_LAST_NAME = {
     "NINF": -np.inf,
     "NZERO": -0.0,
@@ -126,7 +192,13 @@ _BY_LAST_NAME = {
     "PmapFunction": PmapFunction,
     "PmapSharding": PmapSharding,
     "PositionalSharding": PositionalSharding,
-    "ShardedDeviceArray": ShardedDeviceArray,
+    "DimSize": int,
+    "Shape": Sequence[int],
+    "ShardedDeviceArray": _class("ShardedDeviceArray", is_output),
+    **{name: _class(name) for name in _WITHOUT_INSTANCES},
+    **{f"{kind.title()}Device": _device_class(kind) for kind in ("cpu", "gpu", "tpu")},
+    "multi_host_supported_collectives": set(),
+    "thread_local_state": traces.thread_local_state,
     "build_tree": lambda treedef, xs: treedef.from_iterable_tree(xs),
     "custom_jvp_call_jaxpr_p": _unused_primitive("custom_jvp_call_jaxpr"),
     "index_add": _indexed("add"),
@@ -156,19 +228,30 @@ _BY_LAST_NAME = {
                 lattice_join,
                 pvary,
             ),
+            *(NamedShape, as_named_shape, is_opaque_dtype, lower_fun, register_keypaths),
+            *(register_translation, traces.cur_sublevel, traces.Sublevel),
             *(raise_to_shaped, shuffle, sph_harm, split_dict, spmd_mode, use_mesh),
             *(host_callback.barrier_wait, host_callback.call, host_callback.id_print),
             *(host_callback.id_tap, pickles.unpickle_pspec),
         )
     },
 }
-# Private names whose objects are public today. Only newer releases have those, so they are lazy.
+# Names for objects that JAX still has. Not every release has each, so they are looked up late.
 _LOOKED_UP: dict[str, Supplier] = {
     "ClosedJaxpr": lambda: core.ClosedJaxpr,
     "MutableArray": lambda: jax.Ref,
     "get_aval": lambda: jax.typeof,
     "mutable_array": lambda: jax.new_ref,
     "pjit_p": lambda: primitives.jit_p,
+    "AttributeKeyPathEntry": lambda: jax.tree_util.GetAttrKey,
+    "GetitemKeyPathEntry": lambda: jax.tree_util.DictKey,
+    "MainTrace": lambda: jax.core.Trace,
+    "_ScalarMeta": lambda: type(jnp.float32),
+    "isin": lambda: jnp.isin,
+    "trace_to_jaxpr": lambda: partial_eval.trace_to_jaxpr_nounits,
+    "xb": lambda: importlib.import_module("jax.lib.xla_bridge"),
+    "xc": lambda: importlib.import_module("jax.lib.xla_client"),
+    "xe": lambda: importlib.import_module("jax.lib.xla_extension"),
 }
 
 

@@ -7,12 +7,14 @@ import os
 import sys
 from pathlib import Path
 
+from pmap_compat._older import parse_version
 from pmap_compat._tools.check import observed, output
 from pmap_compat._tools.check.rule_choice import RuleChoices
 from pmap_compat._tools.check.rules import RULES, codes
 from pmap_compat._tools.check.scan import Action, scan
 from pmap_compat._tools.check.terminal import write_error
 from pmap_compat._tools.cli._help import end_with_example
+from pmap_compat._tools.launch import flags
 from pmap_compat._tools.project import UsageError
 
 
@@ -41,6 +43,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="say what each installed package needs on this JAX; a PATH is a site-packages folder",
     )
+    add(
+        "--written-for",
+        type=flags.PROJECT_OPTIONS[0].parse,
+        metavar="VERSION",
+        help="with --installed, judge by this JAX version (default: that of pyproject.toml, or "
+        "the one that serves best)",
+    )
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -59,6 +68,8 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _check_sources(args: argparse.Namespace) -> int:
+    if args.written_for:
+        raise UsageError("--written-for goes with --installed")
     if args.unsafe_fixes and not (args.fix or args.diff):
         raise UsageError("--unsafe-fixes goes with --fix or --diff")
     if args.diff and args.format != "text":
@@ -78,12 +89,14 @@ def _check_installed(args: argparse.Namespace) -> int:
         raise UsageError("--installed has no lines to annotate; use --format text or json")
     selected = (_codes(args.select) or frozenset(RULES)) - (_codes(args.ignore) or frozenset())
     # Late, because they import jax.
-    from pmap_compat._tools.check.installed import output, verdicts
+    from pmap_compat._tools.check.installed import report, verdicts
 
-    found = verdicts.survey(args.paths, selected)
+    given = {option.name: getattr(args, option.name, None) for option in flags.PROJECT_OPTIONS}
+    version = flags.with_project_settings(given, Path())["written_for"]
+    found = verdicts.judge(args.paths, selected, parse_version(version) if version else None)
     if args.paths and not found.packages:
         raise UsageError("found no packages: with --installed, a PATH is a site-packages folder")
-    (output.write_json if args.format == "json" else output.write_text)(found)
+    (report.write_json if args.format == "json" else report.write_text)(found)
     return 2 if found.errors else int(bool(found.affected or found.too_old or found.unlisted))
 
 

@@ -5,14 +5,10 @@ from __future__ import annotations
 import atexit
 import functools
 import sys
-import traceback
-from types import ModuleType
 from typing import NoReturn
 
-from pmap_compat import _events, _older
+from pmap_compat import _older
 from pmap_compat._tools.launch.settings import Settings
-
-_JAX = ("jax", "jaxlib")
 
 
 def hint_at_exit() -> None:
@@ -40,30 +36,12 @@ def hint_at_exit() -> None:
 
 
 def hint(error: BaseException | None) -> str | None:
-    if not isinstance(error, Exception) or "jaxlib" not in sys.modules:
+    text = Settings.inherited().written_for
+    # An old library can fail on today's Python before it has imported jax.
+    if not isinstance(error, Exception) or not (text or "jaxlib" in sys.modules):
         return None
-    advice = _older.hint(error) or _upgrade(error)
-    # If the option that it names is in force already, the cause lies elsewhere.
-    version = Settings.inherited().written_for
-    in_force = "`pmap-compat run` restores", f"--written-for {version}` restores"
+    advice = _older.hint(error, _older.parse_version(text) if text else None)
+    # Plain `run` is in force already, so then the cause lies elsewhere.
     return (
-        None if not advice or any(way in advice for way in in_force) else f"pmap-compat: {advice}"
-    )
-
-
-def _upgrade(error: Exception) -> str | None:
-    """For a library that misses a name which no table lists, as most private ones are."""
-    if isinstance(error, AttributeError):
-        owner = getattr(error, "obj", None)
-        module = owner.__name__ if isinstance(owner, ModuleType) else None
-    else:
-        module = error.name if isinstance(error, ImportError) else None
-    frames = traceback.walk_tb(error.__traceback__)
-    packages = [_events.dependency(frame.f_code.co_filename) for frame, _ in frames]
-    package = next((p for p in reversed(packages) if p not in (*_JAX, "pmap_compat")), None)
-    if str(module).partition(".")[0] not in _JAX or package is None:
-        return None
-    return (
-        f"{package} needs a part of {module} that this JAX lacks and nothing restores. Upgrade "
-        f"{package}; `pmap-compat check --installed` lists every such package."
+        None if not advice or "`pmap-compat run` restores" in advice else f"pmap-compat: {advice}"
     )

@@ -1,19 +1,28 @@
-"""The installed distributions and their Python files."""
+"""The installed distributions with their Python files and their requirements."""
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 import sys
 import urllib.parse
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 from pmap_compat._tools.source.documents.discovery import source_files
 
 _TEST = re.compile(r"(^|/)(tests/|test_(?!util)[^/]*$|conftest\.py$)|_test\.py$")
+_OF_NEWEST_JAX = ["ml_dtypes>=0.5.0", "numpy>=2.2", "scipy>=1.15"]
+_Release = tuple[int, ...]
+
+
+class Pin(NamedTuple):
+    requirement: str  # as the distribution wrote it
+    needed: str  # what today's JAX needs instead
 
 
 def by_name(folders: Sequence[Path]) -> dict[str, metadata.Distribution]:
@@ -35,7 +44,7 @@ def normalized(name: str) -> str:
 
 def modules(distribution: metadata.Distribution) -> dict[str, Path] | None:
     """Its files by relative name, if it lists them. No program of the user's runs its tests."""
-    if folder := _editable_folder(distribution):
+    if folder := editable_folder(distribution):
         paths = source_files(folder, lambda _: False, lambda _: None)
         files = {path.relative_to(folder).as_posix(): path for path in paths}
     elif listed := distribution.files:
@@ -49,7 +58,7 @@ def modules(distribution: metadata.Distribution) -> dict[str, Path] | None:
     }
 
 
-def _editable_folder(distribution: metadata.Distribution) -> Path | None:
+def editable_folder(distribution: metadata.Distribution) -> Path | None:
     try:
         origin = json.loads(distribution.read_text("direct_url.json") or "{}")
         if origin["dir_info"]["editable"]:
@@ -57,3 +66,35 @@ def _editable_folder(distribution: metadata.Distribution) -> Path | None:
     except (ValueError, LookupError, TypeError):
         pass
     return None
+
+
+@functools.cache
+def tried() -> dict[tuple[str, str], str]:
+    """For each name and version in `tried.txt`, the JAX for which it was run."""
+    lines = Path(__file__).with_name("tried.txt").read_text(encoding="utf-8").splitlines()
+    rows = [line.split() for line in lines if not line.startswith("#")]
+    return {pin.partition("==")[::2]: jax for jax, *pins in rows for pin in pins}
+
+
+def floors(jax: _Release, is_installed: bool) -> dict[str, _Release]:
+    """The oldest release of each package that goes with this JAX."""
+    requirements = (metadata.requires("jax") or []) if is_installed else _OF_NEWEST_JAX
+    found = (re.fullmatch(r"(ml.dtypes|numpy|scipy)>=([\d.]+)", text) for text in requirements)
+    return {normalized(m[1]): _release(m[2]) for m in found if m} | {"jax": jax, "jaxlib": jax}
+
+
+def broken(requirements: Sequence[str], oldest: Mapping[str, _Release]) -> Iterator[Pin]:
+    """Those that allow nothing from `oldest` on. One that has a condition is passed over."""
+    for requirement in requirements:
+        parts = re.fullmatch(r"([\w.-]+)(?:\[.*\])?([^;]*)", re.sub(r"[\s()]", "", requirement))
+        if not parts or not (floor := oldest.get(name := normalized(parts[1]))):
+            continue
+        for order, number in re.findall(r"(<=?|==|~=)(\d+(?:\.\d+)*)", parts[2]):
+            bound = _release(number)[: -1 if order == "~=" else None]
+            reached = (*floor, 0, 0)[: len(bound)]
+            if bound < reached or (order == "<" and bound == reached):
+                yield Pin(name + parts[2], f"{name}>={'.'.join(map(str, floor))}")
+
+
+def _release(text: str) -> _Release:
+    return tuple(map(int, text.split(".")))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
@@ -14,26 +15,27 @@ from pmap_compat._tools.check import checker
 from pmap_compat._tools.check.analysis.context import Context
 from pmap_compat._tools.check.analysis.guards import Condition
 from pmap_compat._tools.check.analysis.module import Module
-from pmap_compat._tools.check.installed import interpreters
 from pmap_compat._tools.source.documents import storage
 from pmap_compat._tools.source.errors import SourceError
 from pmap_compat._tools.source.names import is_jax
 from pmap_compat._tools.source.tree import start
 
 _IMPORTS_JAX = re.compile(rb"(?:import|from|,)[ \t]+jax(?:lib)?\b")
+# Libraries call this for an attribute of its result, which the source alone does not show.
+_IMPLIED = {"jax.core.find_top_trace": "jax.core.Trace.level"}
 
 
-class Need(NamedTuple):
-    name: str  # as in `analysis.uses`, or as in `interpreters`
+class NeededName(NamedTuple):
+    name: str  # as in `analysis.uses`
     file: str
     line: int
     on_import: bool  # of its module, and not only when a function is called
     conditions: list[Condition]  # under which the code is reached
 
 
-class Source:
+class LibrarySource:
     def __init__(self, files: Mapping[str, Path], version: Version) -> None:
-        self.needs: list[Need] = []
+        self.needs: list[NeededName] = []
         self.calls_pmap = False
         self.errors: list[tuple[Path, str]] = []
         self._files, self._context = files, Context(version)
@@ -50,11 +52,18 @@ class Source:
                 self.errors.append((path, str(error)))
         self.needs = [need for need in self.needs if need.name not in supplied]
 
+    @property
+    def packages(self) -> list[str]:
+        """Its outermost packages, by the names under which they are imported."""
+        folders = {posixpath.dirname(f) for f in self._files if f.endswith("/__init__.py")}
+        tops = sorted(folder for folder in folders if posixpath.dirname(folder) not in folders)
+        return [top.replace("/", ".") for top in tops]
+
+    @functools.cached_property
     def loaded_with_package(self) -> set[str]:
         """The files that a plain `import` of its packages runs."""
-        packages = {posixpath.dirname(f) for f in self._files if f.endswith("/__init__.py")}
-        tops = [folder for folder in packages if posixpath.dirname(folder) not in packages]
-        pending = [f"{top}/__init__.py" for top in tops] + [f for f in self._files if "/" not in f]
+        pending = [f"{package.replace('.', '/')}/__init__.py" for package in self.packages]
+        pending += [file for file in self._files if "/" not in file]
         loaded = set(pending)
         for file in pending:
             for stem in self._imported_by(file):
@@ -80,7 +89,7 @@ class Source:
             yield from ("/".join(parts[: depth + 1]) for depth in range(len(parts)))
 
 
-def _needs(module: Module, file: str) -> Iterator[Need]:
+def _needs(module: Module, file: str) -> Iterator[NeededName]:
     has_many_stars = len(module.names.starred) > 1
     uses = [
         (node, name)
@@ -88,13 +97,12 @@ def _needs(module: Module, file: str) -> Iterator[Need]:
         # Of a bare name, its import is the need, or it may come from anywhere.
         if not (isinstance(node, ast.Name) and (module.names.origin(node) or has_many_stars))
     ]
-    for node, name in [*uses, *interpreters.unserved(module)]:
+    for node, name in uses:
         if module.guards.is_unevaluated(node):
             continue
         if (conditions := module.to_fail(node, name)) is not None:
-            is_rule = name in interpreters.OLD_PRIMITIVES  # it fails only when it is applied
-            on_import = module.scopes.function_of(node) is None and not is_rule
-            yield Need(name, file, start(node)[0], on_import, conditions)
+            on_import = module.scopes.function_of(node) is None
+            yield NeededName(_IMPLIED.get(name, name), file, start(node)[0], on_import, conditions)
 
 
 def _assigned(module: Module) -> Iterator[str]:

@@ -7,16 +7,13 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from pmap_compat._older import restored
+from pmap_compat._older.behaviours import changed_behaviours
 from pmap_compat._older.entry import Entry, Kind, Level
 from pmap_compat._older.history import removals
 from pmap_compat._older.keywords import restored_keywords
 from pmap_compat._older.lost import LOST, LOST_MODULES
 from pmap_compat._older.moved import MOVED_MODULES, MOVED_NAMES
-
-# Methods whose contract changed under the same name, so that no restored name can serve a caller.
-UNSERVED_USES = {
-    "get_bind_params": "it unpacks Primitive.get_bind_params, which now returns only the parameters"
-}
+from pmap_compat._older.versions import USUAL
 
 
 @functools.cache
@@ -26,7 +23,6 @@ def entries() -> Mapping[str, Entry]:
         **dict.fromkeys(restored.UNEXPORTED, "it has no public home any more"),
         **dict.fromkeys(restored.FIXED_OPTIONS, "delete the setting"),
         **restored.REBUILT,
-        **restored.BEHAVIOURS,
         **restored_keywords(),
     }
     table = {entry.name: _with_remedy(entry, advice) for entry in removals()}
@@ -36,7 +32,7 @@ def entries() -> Mapping[str, Entry]:
             # A module comes back as soon as one of its names does.
             level = min(entry.level, parent.level or entry.level)
             table[parent.name] = parent._replace(level=level, advice="its names have moved")
-    return table
+    return table | {entry.name: entry for entry in changed_behaviours()}
 
 
 def _with_remedy(entry: Entry, advice: Mapping[str, str]) -> Entry:
@@ -47,7 +43,9 @@ def _with_remedy(entry: Entry, advice: Mapping[str, str]) -> Entry:
         entry = entry._replace(level=Level.WRITTEN_FOR, advice=advice[name])
     else:
         return entry._replace(advice=next((LOST[p] for p in LOST if fnmatchcase(name, p)), ""))
-    is_pmaps = name in restored.PMAPS_OWN or name.rpartition(".")[0] in restored.PMAPS_OWN
+    is_pmaps = name in restored.PMAPS_OWN or (
+        name.rpartition(".")[0] in restored.PMAPS_OWN and entry.existed_in(USUAL)
+    )
     return entry._replace(level=Level.RUN) if is_pmaps else entry
 
 

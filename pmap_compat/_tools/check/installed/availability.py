@@ -13,40 +13,38 @@ from typing import Any, NamedTuple
 import jax
 
 from pmap_compat import _events, _jax, _patch
-from pmap_compat._older import UNSERVED_USES, Kind, Version, format_version
+from pmap_compat._older import Kind, Version, format_version
 from pmap_compat._older.versions import NEWEST
 from pmap_compat._tools.check.analysis.uses import entry_for
-from pmap_compat._tools.check.installed.interpreters import OLD_PRIMITIVES
 
 # A JAX from before the upgrade cannot say what the next one lacks, so the table alone answers.
 IS_LIVE = not _jax.LEGACY_ENGINE_IS_DEFAULT
-VERSION: Version = jax.__version_info__[:3] if IS_LIVE else NEWEST  # type: ignore[assignment]
+VERSION: Version = _jax.VERSION if IS_LIVE else NEWEST  # type: ignore[assignment]
 
 
-class Run(NamedTuple):
+class RunCommand(NamedTuple):
     written_for: Version | None = None
 
+    @property
+    def version(self) -> str | None:
+        return format_version(self.written_for) if self.written_for else None
+
     def __str__(self) -> str:
-        return (
-            f"run --written-for {format_version(self.written_for)}" if self.written_for else "run"
-        )
+        return f"run --written-for {self.version}" if self.version else "run"
 
 
-def lacking(names: Collection[str], run: Run | None) -> dict[str, str]:
+def lacking(names: Collection[str], run: RunCommand | None) -> dict[str, str]:
     """Each of `names` that cannot be used, with the part of it that is not there."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         stack.enter_context(_events.muted())
         warnings.simplefilter("ignore")
         if run and IS_LIVE:
-            version = format_version(run.written_for) if run.written_for else None
-            stack.enter_context(_patch.install(written_for=version))
+            stack.enter_context(_patch.install(written_for=run.version))
         return {name: part for name in names if (part := _lacking(name, run))}
 
 
-def _lacking(name: str, run: Run | None) -> str | None:
-    if name in UNSERVED_USES or name in OLD_PRIMITIVES:
-        return name
+def _lacking(name: str, run: RunCommand | None) -> str | None:
     entry = entry_for(name)
     is_tried = IS_LIVE and entry is not None and entry.kind is Kind.NAME
     if entry and entry.gone <= VERSION and not is_tried:

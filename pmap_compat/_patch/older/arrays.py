@@ -1,0 +1,120 @@
+"""How arrays, their shards and partition specs used to behave."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from pmap_compat._arrays.layout import is_row_sharding
+from pmap_compat._arrays.leaves import is_concrete, is_key, is_output
+from pmap_compat._jax import LEGACY_ENGINE_IS_DEFAULT, older
+from pmap_compat._older import Version
+from pmap_compat._patch.ledger import Ledger
+from pmap_compat._patch.older import callers, calls, config_options
+from pmap_compat._patch.older.calls import Function
+from pmap_compat._patch.serving import instruction
+
+_RANK_OPTION = "jax_pmap_no_rank_reduction"
+
+
+class _Row:
+    """A shard of an output of pmap, without the mapped axis."""
+
+    def __init__(self, shard: Any, mapped: tuple[int, ...]) -> None:
+        self._shard, self._mapped = shard, mapped
+        self.device, self.replica_id = shard.device, shard.replica_id
+        self.index = tuple(
+            (part.start or 0) if axis in mapped else part for axis, part in enumerate(shard.index)
+        )
+
+    @functools.cached_property
+    def data(self) -> jax.Array:
+        with jax.core.eval_context():
+            return lax.squeeze(self._shard.data, self._mapped)
+
+    def __repr__(self) -> str:
+        return f"Shard(device={self.device!r}, index={self.index}, replica_id={self.replica_id})"
+
+
+def _mapped_axes(sharding: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Those of which each device holds one row. A device that holds several keeps the axis."""
+    lengths = sharding.shard_shape(shape)
+    return tuple(axis for axis, names in enumerate(sharding.spec) if names and lengths[axis] == 1)
+
+
+def row_shards(x: jax.Array, shards: list[Any]) -> list[Any]:
+    mapped = _mapped_axes(x.sharding, x.shape) if is_output(x) else ()
+    return [_Row(shard, mapped) for shard in shards] if mapped else shards
+
+
+def restore_shard_rank(ledger: Ledger, changed_in: Version) -> None:
+    if LEGACY_ENGINE_IS_DEFAULT:
+        config_options.switch_off(ledger, _RANK_OPTION)
+        return
+    option = config_options.add_settable(ledger, _RANK_OPTION, False)
+
+    def shards(stock: Function, x: jax.Array) -> list[Any]:
+        return stock(x) if option.value else row_shards(x, stock(x))
+
+    def data(stock: Function, x: jax.Array, index: int) -> jax.Array:
+        is_row = is_output(x) and not option.value
+        return row_shards(x, x.addressable_shards)[index].data if is_row else stock(x, index)
+
+    wrappers = {"addressable_shards": shards, "global_shards": shards, "addressable_data": data}
+    for cls in (older.array_class(), older.unexported("jax.random.PRNGKeyArray")):
+        for name, wrapper in wrappers.items():
+            callers.wrap_method(ledger, cls, name, wrapper, changed_in)
+    calls.wrap(ledger, "jax.make_array_from_single_device_arrays", _from_rows)
+
+
+def _from_rows(stock: Function, /, shape: Any, sharding: Any, arrays: Any, **kwargs: Any) -> Any:
+    if is_row_sharding(sharding) and all(x.ndim < len(shape) for x in arrays):
+        arrays = [lax.expand_dims(x, _mapped_axes(sharding, tuple(shape))) for x in arrays]
+    return stock(shape, sharding, arrays, **kwargs)
+
+
+def numpy_copy(stock: Function, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return np.array(x) if is_concrete(x) and not is_key(x) else stock(x, *args, **kwargs)
+
+
+def restore_conversions(ledger: Ledger) -> None:
+    def converter(stock: Function) -> Function:
+        return lambda x: stock(x.reshape(()) if x.ndim and x.size == 1 else x)
+
+    cls = older.array_class()
+    for name in ("__float__", "__int__", "__complex__"):
+        ledger.set(cls, name, converter(getattr(cls, name)))
+
+
+def restore_spec_equality(ledger: Ledger, changed_in: Version) -> None:
+    def compare(stock: Function, spec: PartitionSpec, other: object) -> Any:
+        return stock(spec, PartitionSpec(*other) if type(other) is tuple else other)
+
+    for name in ("__eq__", "__ne__"):
+        callers.wrap_method(ledger, PartitionSpec, name, compare, changed_in)
+
+
+def restore_spec_as_tuple(ledger: Ledger, changed_in: Version) -> None:
+    """`isinstance` asks an object for `__class__` once its real type has failed the test."""
+    look_up, reduce = PartitionSpec.__getattribute__, PartitionSpec.__reduce_ex__
+
+    def __getattribute__(spec: PartitionSpec, name: str) -> Any:
+        if name == "__class__" and callers.expects_old(caller := sys._getframe(1), changed_in):
+            # Code that reads the attribute itself, to build another spec, gets the real class.
+            return type(spec) if instruction(caller).startswith("LOAD_") else tuple
+        return look_up(spec, name)
+
+    def __reduce_ex__(spec: PartitionSpec, protocol: int) -> Any:
+        # In its usual form, pickle would compare the class with `__class__`.
+        _, (cls, parts, options), *_ = reduce(spec, 4)  # type: ignore[misc]
+        return functools.partial(cls, **options), parts
+
+    ledger.set(PartitionSpec, "__getattribute__", __getattribute__)
+    if hasattr(PartitionSpec, "__getnewargs_ex__"):
+        ledger.set(PartitionSpec, "__reduce_ex__", __reduce_ex__)

@@ -1,0 +1,83 @@
+"""What libraries asked of JAX's stack of traces, which went in JAX 0.4.36.
+
+Flax and Haiku compare the answers at two moments, to catch state that leaks out of a
+transformation. Brax asks whether it runs under `jit`, and Equinox which `vmap` a value belongs to.
+Today each trace knows its parent, and that chain stands in for the stack.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import jax
+
+from pmap_compat._jax import older
+from pmap_compat._map.trace.body import enclosing_axes
+
+
+def level(trace: Any) -> int:
+    """How many transformations are under way, this one included."""
+    return len(older.trace_chain(trace)) - 1
+
+
+class _TopTrace(NamedTuple):
+    level: int
+    main: Any
+
+
+def find_top_trace(values: Iterable[Any], *, jit_has_a_level: bool = True) -> _TopTrace:
+    """The innermost trace that stages a program or owns one of `values`.
+
+    `vmap` and `grad` stage nothing, and `pmap` kept the level of its caller. That is why Flax let a
+    layer be used inside all three.
+    """
+    chain = older.trace_chain()
+    staging = [trace for trace in chain if older.staged_for(trace)]
+    owners = [older.trace_of(x) for x in values if isinstance(x, jax.core.Tracer)]
+    top = max([chain[0], *staging, *owners], key=level)
+    if top is not chain[0] and top not in staging:
+        return _TopTrace(level(top), top)
+    if jit_has_a_level:
+        return _TopTrace(len(staging) - len(enclosing_axes.get()), top)
+    return _TopTrace(sum(older.staged_for(trace) != "jit" for trace in staging), top)
+
+
+class Sublevel(NamedTuple):
+    level: int
+
+
+def cur_sublevel() -> Sublevel:
+    return Sublevel(sum(bool(older.staged_for(trace)) for trace in older.trace_chain()))
+
+
+class _StackEntry(NamedTuple):
+    level: int
+    trace_type: type
+
+
+class _ThreadLocalState:
+    @property
+    def trace_state(self) -> SimpleNamespace:
+        stack = [_StackEntry(n, type(trace)) for n, trace in enumerate(older.trace_chain())]
+        names = older.unexported("jax.core.unsafe_get_axis_names")()
+        return SimpleNamespace(
+            trace_stack=SimpleNamespace(stack=stack), axis_env=list(map(axis_frame, names))
+        )
+
+
+thread_local_state = _ThreadLocalState()
+
+
+class _AxisFrame(int):
+    """An axis's size, which also has the attributes of the old frame."""
+
+    name: Any
+    size = property(int)
+
+
+def axis_frame(axis_name: Any) -> _AxisFrame:
+    frame = _AxisFrame(jax.lax.psum(1, axis_name))
+    frame.name = axis_name
+    return frame
