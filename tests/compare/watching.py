@@ -26,7 +26,7 @@ def record(path, program, **limits):
 
 def compare_with(path, program, **options):
     parts, terms = Folder(path).load(PROGRAM), Terms(**options)
-    task = Task(parts[0].limits, (str(path), PROGRAM), terms.tolerance, terms.replay)
+    task = Task(parts[0].limits, (str(path), PROGRAM), terms)
     return compare(parts, watch(program, task), terms)
 
 

@@ -36,7 +36,7 @@ def execute(args: argparse.Namespace) -> int:
     folder = Folder(args.baseline)
     parts = _load(folder)
     terms = Terms(Tolerance(args.rtol, args.atol), args.replay, args.ignore, args.written_for)
-    task = Task(parts[0].limits, (str(folder.path), PROGRAM), terms.tolerance, terms.replay)
+    task = Task(parts[0].limits, (str(folder.path), PROGRAM), terms)
     with Spool.temporary() as spool:
         task.save(spool)
         outcome = supervise(args.program, variables(args, call_spool=str(spool.folder)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -22,12 +23,10 @@ def align(
 ) -> tuple[Recording, Recording]:
     baseline = _part_for(parts, run)
     run = _with_moved_calls(baseline, run)
-    patterns = {path: _pattern(path) for path in ignore}
     unused = set(ignore)
 
     def is_ignored(function: str, path: str) -> bool:
-        place = _unquoted(f"{function}:{path}")
-        matching = {word for word, pattern in patterns.items() if pattern.match(place)}
+        matching = patterns_for(function, path, ignore)
         unused.difference_update(matching)
         return bool(matching)
 
@@ -51,6 +50,11 @@ def align(
         for path in ignore
     ]
     return kept[0], replace(kept[1], notes=run.notes + notes)
+
+
+def patterns_for(function: str, path: str, ignore: Sequence[str]) -> list[str]:
+    """The words of `--ignore` that leave out this value."""
+    return [word for word in ignore if _pattern(word).match(_unquoted(f"{function}:{path}"))]
 
 
 def _part_for(parts: Sequence[Recording], run: Recording) -> Recording:
@@ -102,6 +106,7 @@ def _filtered(call: SampledCall, keeps: Callable[[str, Node], bool]) -> SampledC
     )
 
 
+@functools.cache
 def _pattern(path: str) -> re.Pattern[str]:
     """For `[FUNCTION:]PATH`, in which `*` stands for any text."""
     text = ".*".join(map(re.escape, _unquoted(path).split("*")))

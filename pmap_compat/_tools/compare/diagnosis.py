@@ -40,6 +40,8 @@ def causes(entry: Divergence, processes: int) -> list[str]:
                 )
             found.setdefault(kind, text)
     found.pop("", None)
+    if "rows" in found:  # An optimizer's second moments have the square of that factor.
+        found.pop("factor", None)
     if not found and entry.is_isolated and (mask := _uneven_mask(old.inputs)):
         found["mask"] = (
             f"{mask} looks like a mask that keeps more examples in some rows than in others. A "

@@ -102,6 +102,7 @@ class Check:
     on_stand_ins: bool  # whether the inputs were those of its `stand_ins`
     outputs: Nodes
     noise: dict[str, Noise]  # by path; measured only if the outputs differed
+    differs: bool = False  # even with that noise
 
 
 @dataclass(frozen=True)

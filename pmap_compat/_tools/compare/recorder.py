@@ -90,6 +90,7 @@ class Recorder:
         self._results: dict[str, list[weakref.ref[Any]]] = {}  # the latest, by function
         self._latest: dict[Hashable, _Latest] = {}  # by series
         self._sampled: dict[Hashable, tuple[SampledCall, dict[str, Any]]] = {}  # likewise
+        self._failed: set[Hashable] = set()  # the series in which a call has differed
         self._pid = os.getpid()
         atexit.register(self.finish)  # after JAX's own handler, so that it runs before that
 
@@ -165,12 +166,12 @@ class Recorder:
             return
         pending.like = self._partners.template(key, partners, invocation.args, invocation.kwargs)
         try:
-            if self._task.replay and may_replay:
+            if self._task.terms.replay and may_replay:
                 self._replay(invocation, pending, ordered)
             self._read_inputs(pending, invocation, self._sources())
         except Exception as error:  # no fault of ours if the call fails too
             pending.unreadable = error
-        claimed = self._partners.claim(key, pending.call.inputs, self._task.tolerance)
+        claimed = self._partners.claim(key, pending.call.inputs, self._task.terms.tolerance)
         if claimed is not None:
             pending.partners = [claimed]
         if is_wanted or claimed is not None:
@@ -260,11 +261,16 @@ class Recorder:
             )
             if not self._task.baseline:
                 return replace(call, stand_ins=rerunner.on_stand_ins(inputs, call.outputs))
-            recorded, tolerance = self._partners.calls[call.key], self._task.tolerance
+            recorded, terms = self._partners.calls[call.key], self._task.terms
+            series, kept = pending.turn.series, pending.kept
             checks = [
-                rerunner.check(position, recorded[position], call, pending.kept, tolerance)
+                rerunner.check(
+                    position, recorded[position], call, kept, terms, series in self._failed
+                )
                 for position in pending.partners
             ]
+            if all(check.differs for check in checks):
+                self._failed.add(series)
             return replace(call, checks=tuple(checks))
         except Obstacle as error:
             obstacle = str(error)

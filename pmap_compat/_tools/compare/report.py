@@ -109,7 +109,8 @@ def _comparison_lines(comparison: Comparison) -> Iterator[str]:
     yield from diagnosis.remedies(comparison)
     if moved := _moved(comparison):
         yield f"Followed to jit or shard_map: {', '.join(moved)}"
-    for function, (number, size) in comparison.drifted.items():
+    drifted = {} if comparison.divergences else comparison.drifted  # or else a fault caused it
+    for function, (number, size) in drifted.items():
         yield (
             f"Drift: from call {number} on, the inputs of {function} are off by up to {size:.1g} "
             "of their size, so its calls were judged on their recorded inputs."

@@ -21,6 +21,7 @@ from pmap_compat import _events
 from pmap_compat._observers import Map
 from pmap_compat._roles import inferred
 from pmap_compat._tools.compare import comparator
+from pmap_compat._tools.compare.alignment import patterns_for
 from pmap_compat._tools.compare.capture import argument_leaves
 from pmap_compat._tools.compare.leaves import (
     are_identical,
@@ -35,7 +36,7 @@ from pmap_compat._tools.compare.model import (
     Nodes,
     Noise,
     SampledCall,
-    Tolerance,
+    Terms,
 )
 from pmap_compat._tools.compare.summary import unpack
 from pmap_compat._tools.trace.reading import is_key, shape_of
@@ -170,27 +171,43 @@ class Rerunner:
         recorded: SampledCall,
         live: SampledCall,
         kept: Values,
-        tolerance: Tolerance,
+        terms: Terms,
+        has_failed: bool,
     ) -> Check:
         """What the function returns for the inputs of `recorded`, with the noise if that differs.
 
-        `kept` has the live inputs that are too large for the baseline.
+        `kept` has the live inputs that are too large for the baseline. For a function that
+        `has_failed` already, the verdict stands, and a rough measure of the noise will do.
         """
-        in_lockstep = self._in_lockstep
-        is_same = are_identical(recorded.inputs, live.inputs) and not in_lockstep
+        in_lockstep, tolerance = self._in_lockstep, terms.tolerance
+
+        def is_ignored(path: str) -> bool:
+            return bool(patterns_for(live.function, path, terms.ignore))
+
+        def unless_ignored(nodes: Nodes) -> Nodes:
+            """An ignored argument is meant to differ, so it keeps the value that it has today."""
+            return tuple(node for node in nodes if not is_ignored(node.path))
+
+        is_same = are_identical(unless_ignored(recorded.inputs), unless_ignored(live.inputs))
+        is_same = is_same and not in_lockstep
         reference: SampledCall | Exchange | None = recorded
         if not is_same and not recorded.has_whole_inputs:
             reference, kept = recorded.stand_ins, {}
         if reference is None:
             raise Obstacle("the baseline does not hold its large or donated inputs")
-        inputs, expected = reference.inputs, reference.outputs
+        inputs = unless_ignored(reference.inputs)
+        inputs += tuple(node for node in live.inputs if is_ignored(node.path))
+        expected, state = reference.outputs, state_of(inputs, reference.outputs)
         outputs = live.outputs if is_same else self._run(inputs, expected, kept)
-        state = state_of(inputs, expected)
         noise: dict[str, Noise] = {}
-        trials = _CLUSTER_TRIALS if in_lockstep else comparator.TRIALS
-        for trial in range(trials if tolerance.atol is None else 0):
+
+        def differs() -> bool:
             found = differences(expected, outputs, tolerance, state, noise)
-            if not in_lockstep and not any(entry.kind == "values" for entry in found):
+            return any(entry.kind == "values" and not is_ignored(entry.path) for entry in found)
+
+        trials = _CLUSTER_TRIALS if in_lockstep else 2 if has_failed else comparator.TRIALS
+        for trial in range(trials if tolerance.atol is None else 0):
+            if not in_lockstep and not differs():
                 break
             if self._obstacle:
                 break  # The live call has been judged, only without its noise.
@@ -198,7 +215,7 @@ class Rerunner:
             results = self._run(nudged, expected, values)
             for path, measured in noise_between(outputs, results, state, nudged):
                 noise[path] = noise.get(path, NO_NOISE) | measured
-        return Check(position, reference is not recorded, outputs, noise)
+        return Check(position, reference is not recorded, outputs, noise, differs())
 
     def _run(self, inputs: Nodes, like: Nodes, kept: Values) -> Nodes:
         if self._obstacle:

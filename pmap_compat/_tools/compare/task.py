@@ -9,7 +9,6 @@ from typing import Any
 
 from pmap_compat._tools.compare.file_format import Encoder, decode_call, decode_nodes
 from pmap_compat._tools.compare.model import (
-    AUTOMATIC,
     NO_CALLS,
     BaselineError,
     Check,
@@ -17,6 +16,7 @@ from pmap_compat._tools.compare.model import (
     Noise,
     Recording,
     SampledCall,
+    Terms,
     Tolerance,
     Total,
 )
@@ -31,8 +31,7 @@ MAPPED, MOVED, TRACED, NOTE = "mapped", "moved", "traced", "note"
 class Task:
     limits: Limits
     baseline: tuple[str, str] | None = None  # folder and stem, when comparing
-    tolerance: Tolerance = AUTOMATIC
-    replay: bool = False
+    terms: Terms = field(default_factory=Terms)
     directory: str = field(default_factory=os.getcwd)  # what file names are relative to
 
     def save(self, spool: Spool) -> None:
@@ -41,8 +40,9 @@ class Task:
 
     @classmethod
     def load(cls, settings: dict[str, Any]) -> Task:
-        limits, tolerance = Limits(**settings["limits"]), Tolerance(*settings["tolerance"])
-        return replace(cls(**settings), limits=limits, tolerance=tolerance)
+        tolerance, *others = settings["terms"]
+        limits, terms = Limits(**settings["limits"]), Terms(Tolerance(*tolerance), *others)
+        return replace(cls(**settings), limits=limits, terms=terms)
 
     def collect(self, spool: Spool, label: str) -> Recording:
         """The calls of all the processes of a run that has ended."""
@@ -92,6 +92,7 @@ def _call_of(entry: dict[str, Any], data: memoryview) -> SampledCall:
             fields["on_stand_ins"],
             decode_nodes(fields, "outputs", data),
             {path: Noise(*sizes) for path, sizes in fields["noise"].items()},
+            fields["differs"],
         )
         for fields in entry["checks"]
     )

@@ -47,7 +47,7 @@ class Trial:
             self._unreadable = str(error)
         limits = self._parts[0].limits if self._parts else Limits()
         source = (str(self._folder.path), self.stem) if self._parts else None
-        self._task = Task(limits, source, terms.tolerance, terms.replay, str(root))
+        self._task = Task(limits, source, terms, str(root))
         self._task.save(self.spool)
 
     def conclude(self) -> Verdict:
