@@ -21,7 +21,7 @@ from pmap_compat._jax.types import Sharding
 from pmap_compat._patch.ledger import Ledger
 
 
-class _Selection(NamedTuple):
+class _RowIndex(NamedTuple):
     number: int | np.integer
     keeps_axis: bool
 
@@ -91,7 +91,7 @@ def _rows(sharding: Sharding, shape: tuple[int, ...]) -> tuple[int | None, list[
     return axis, [(b.position, offset) for b in found for offset in range(len(b.extent[axis]))]
 
 
-def _selected_row(index: Any, axis: int, ndim: int) -> _Selection | None:
+def _selected_row(index: Any, axis: int, ndim: int) -> _RowIndex | None:
     """The one row that `index` selects whole."""
     parts = index if type(index) is tuple else (index,)
     if parts and parts[-1] is Ellipsis:
@@ -102,11 +102,11 @@ def _selected_row(index: Any, axis: int, ndim: int) -> _Selection | None:
         return None
     part = parts[axis]
     if type(part) is int or isinstance(part, np.integer):
-        return _Selection(part, False)
+        return _RowIndex(part, False)
     if type(part) is slice and part.step is None and type(part.stop) is int:
         start = 0 if part.start is None else part.start
         if type(start) is int and 0 <= start == part.stop - 1:
-            return _Selection(start, True)
+            return _RowIndex(start, True)
     return None
 
 

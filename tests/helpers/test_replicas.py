@@ -3,7 +3,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pmap_compat import device_put_replicated, device_put_sharded, pmap, replicate, unreplicate
+from pmap_compat import (
+    device_put_replicated,
+    device_put_sharded,
+    first_row,
+    pmap,
+    replicate,
+    unreplicate,
+)
 from tests.support import assert_close, device_ids, devices, identity, is_on, on_mesh, ramp
 
 
@@ -98,6 +105,13 @@ def test_the_row_stays_on_its_device_and_survives_donation():
         assert state[0].is_deleted()
         assert_close(rows, [ramp(2)] * 130)
         assert is_on(rows[-1], [3])
+
+
+def test_first_row_reads_an_array_in_place_and_indexes_anything_else():
+    assert is_on(first_row(replicate(ramp(2), devices(3, 1))), [3])
+    assert_close(first_row(jnp.asarray(ramp(2, 3)), axis=1), ramp(2, 3)[:, 0])
+    assert_close(first_row(ramp(2, 3), axis=-1), ramp(2, 3)[:, 0])
+    assert first_row(("a", "b")) == first_row({0: "a"}) == "a"
 
 
 def test_float64_on_the_host_keeps_its_bits():

@@ -49,6 +49,15 @@ def test_it_reaches_names_imported_before_and_is_undone(monkeypatch):
         f(ramp(16))
 
 
+def test_shards_have_the_form_of_the_jax_that_the_program_was_written_for():
+    with pmap_compat.install(virtual_devices=16, written_for="0.4.13"):
+        shards = jax.pmap(identity)(ramp(16, 2)).addressable_shards
+        assert_close([shard.data for shard in shards], list(ramp(16, 2)))
+    with pmap_compat.install(written_for="0.4.13"), pytest.raises(ValueError, match="one place"):
+        pmap_compat.install(virtual_devices=16)
+    assert jax.device_count() == 8
+
+
 def test_a_count_below_the_real_one_hides_devices():
     real = jax.devices()
     with pmap_compat.install(virtual_devices=2):

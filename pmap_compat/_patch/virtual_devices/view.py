@@ -72,6 +72,13 @@ def _listings(owner: Any) -> dict[Any, Callable[..., Any]]:
 
 def show_arrays(ledger: Ledger) -> None:
     for cls in hooks.array_classes():
+        reader = getattr(vars(cls)["addressable_shards"], "fget", None)
+        if reader and reader.__module__.startswith("pmap_compat."):  # We would hide that patch.
+            raise ValueError(
+                "install: `virtual_devices` cannot be added after this `written_for`, which "
+                "changes shards too. Give both in one place: one call, the options of `pmap-compat "
+                "run`, or pyproject.toml."
+            )
         real = vars(cls)["sharding"].__get__
         for name, read in _PROPERTIES.items():
             ledger.set(cls, name, property(_viewer(real, vars(cls)[name].__get__, read)))
