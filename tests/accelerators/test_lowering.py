@@ -36,9 +36,10 @@ def test_a_program_lowers_as_its_twin_does(name, platform):
 @pytest.mark.parametrize("sharing", [{}, {"rows_at_once": 1}], ids=["plain", "in turns"])
 @pytest.mark.parametrize("by_sharding", [True, False], ids=["sharding", "space"])
 def test_a_body_keeps_its_moves_to_host_memory_and_back(by_sharding, sharing, platform):
+    first = jax.device_put(0).sharding
+
     def memory(kind, space):
-        device = jax.devices()[0]
-        return jax.sharding.SingleDeviceSharding(device, memory_kind=kind) if by_sharding else space
+        return first.with_memory_kind(kind) if by_sharding else space
 
     def body(x):
         parked = jax.device_put(x @ x, memory("pinned_host", jax.memory.Space.Host))

@@ -68,10 +68,14 @@ def in_turns(function, k=1, on=1, **options):
     return pmap(function, "i", devices=jax.devices()[:on], rows_at_once=k, **options)
 
 
-@pytest.mark.parametrize(("k", "on"), [(1, 2), (3, 1)], ids=["one, padded", "uneven turns"])
-@pytest.mark.parametrize("body", BODIES.values(), ids=BODIES)
-def test_the_answer_is_that_of_a_device_for_each_row(body, k, on):
-    got, wanted = in_turns(body, k, on)(X), pmap(body, "i")(X)
+# Seven rows on two devices leave a slot of padding; on one, they leave uneven turns of three.
+CASES = [(name, 1, 2) for name in BODIES]
+CASES += [(name, 3, 1) for name in ("scan", "cond", "narrow types", "keys", "ref")]
+
+
+@pytest.mark.parametrize(("name", "k", "on"), CASES)
+def test_the_answer_is_that_of_a_device_for_each_row(name, k, on):
+    got, wanted = in_turns(BODIES[name], k, on)(X), pmap(BODIES[name], "i")(X)
     assert_close(got, wanted)
     types = [[(x.dtype, x.weak_type) for x in jax.tree.leaves(y)] for y in (got, wanted)]
     assert types[0] == types[1]

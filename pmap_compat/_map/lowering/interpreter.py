@@ -158,8 +158,8 @@ def _call_for_missing_devices(equation: Equation, operands: Sequence[Value], sco
     def call(*_: Any) -> None:
         tracing.rebind(equation.primitive, operands, equation.params)
 
-    missing, copy = scope.full_copies - scope.copies, scope.device() % scope.copies
-    lax.fori_loop(0, missing // scope.copies + (copy < missing % scope.copies), call, None)
+    copy = scope.device() % scope.copies  # It stands in for copy + copies, copy + 2 * copies, ...
+    lax.fori_loop(np.int32(0), (scope.full_copies - 1 - copy) // scope.copies, call, None)
 
 
 def _rewrite(parameter: Any, scope: Scope) -> Any:

@@ -28,7 +28,7 @@ class Scope:
     full_copies: int = 1  # the devices that would run this row, if every inner row had its own
     vmapped: tuple[AxisName, ...] = ()  # the names of the `vmap`s over the rows in flight
     rows_at_once: int | None = None  # how many may be in flight; None if that needs no more care
-    slot: Value | None = None  # during a turn, this row's among all the slots of its device
+    slot: Value | None = None  # during a turn, this row's among the slots of all the devices
     active: Value | None = None  # whether this row is on the current path; see `control_flow`
     shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # made once per program
 
@@ -48,9 +48,13 @@ class Scope:
         )
 
     @property
+    def depth(self) -> int:
+        """The slots of a device, over all the axes."""
+        return math.prod(spread.depth for spread in self.packed)
+
+    @property
     def takes_turns(self) -> bool:
-        slots = math.prod(spread.depth for spread in self.packed)
-        return self.rows_at_once is not None and self.rows_at_once < slots
+        return self.rows_at_once is not None and self.rows_at_once < self.depth
 
     @property
     def copies(self) -> int:
@@ -91,6 +95,8 @@ class Scope:
 
     def device(self) -> Value:
         """The index of this device in the mesh."""
+        if self.slot is not None:  # The compiler of JAX 0.8 aborts on `axis_index` in a loop.
+            return lax.div(self.slot, np.int32(self.depth))
         names = tuple(self.mesh.axis_names)
         return lax.axis_index(names if len(names) > 1 else names[0]).astype(np.int32)
 
@@ -100,7 +106,7 @@ class Scope:
             return lax.axis_index(spread)
         inner = self.packed[self.packed.index(spread) + 1 :]
         stride = math.prod(other.depth for other in inner)
-        return self.slot if len(self.packed) == 1 else self.slot // stride % spread.depth
+        return lax.rem(lax.div(self.slot, np.int32(stride)), np.int32(spread.depth))
 
     def device_groups(self, spreads: Sequence[Spread]) -> np.ndarray:
         """A line for each set of devices that differ only along `spreads`, in row order."""

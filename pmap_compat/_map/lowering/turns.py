@@ -36,13 +36,16 @@ def take(phase: Phase, work: Work, inputs: Values, scope: Scope) -> tuple[Values
     """This row's `phase.kept`, and this device's total for each of `phase.accumulated`."""
     loop = _Loop(phase, work, scope)
     # The index tells every enclosing `vmap` that there is something to batch.
-    slot = sum(map(lax.axis_index, scope.packed))
+    index = sum(map(lax.axis_index, scope.packed))
     active = True if scope.active is None else scope.active
-    results = _turns_p.bind(slot, active, *inputs, loop=loop, has_axes=())
+    first_slot = scope.device() * scope.depth
+    results = _turns_p.bind(index, first_slot, active, *inputs, loop=loop, has_axes=())
     return results[: len(phase.kept)], results[len(phase.kept) :]
 
 
 class _Loop:
+    """The turns of one phase. Each computes a run of slots, stores and accumulates its results."""
+
     def __init__(self, phase: Phase, work: Work, scope: Scope) -> None:
         self.spreads: list[Spread] = scope.packed
         self.kept: list[Aval] = [variable.aval for variable in phase.kept]
@@ -51,7 +54,7 @@ class _Loop:
         self.effects = {effect for effect in effects if not operations.names_an_axis(effect)}
         self._reductions = [meeting.primitive.name for meeting in phase.accumulated]
         self._depths = tuple(spread.depth for spread in self.spreads)
-        slots = math.prod(self._depths)
+        self._slots = slots = scope.depth
         self._turns = math.ceil(slots / (scope.rows_at_once or slots))
         self._width = math.ceil(slots / self._turns)  # the slots of one turn
         self._overlap = self._turns * self._width - slots
@@ -63,28 +66,31 @@ class _Loop:
 
         # Batching an enclosing loop may run the rule several times, and the jit traces just once.
         @jax.jit
-        def turn(slot: Value, active: Value, inputs: Values) -> Values:
+        def traced(slot: Value, active: Value, inputs: Values) -> Values:
             return work(inputs, dataclasses.replace(inside, slot=slot, active=active))
 
-        self._work = turn
+        self._work = traced
 
-    def __call__(self, operands: Values, has_axes: Sequence[Sequence[bool]]) -> Values:
+    def __call__(
+        self, first_slot: Value, operands: Values, has_axes: Sequence[Sequence[bool]]
+    ) -> Values:
         """`has_axes` says, for each operand, which of the packed axes it has in front."""
 
         def turn(carry: tuple[Values, Values], number: Value) -> tuple[tuple[Values, Values], None]:
             # If the turns do not divide the slots, the first one leaves some to the second.
             start = jnp.maximum(number * self._width - self._overlap, 0)
             end = (number + 1) * self._width - self._overlap
-            one_slot = functools.partial(self._one_slot, operands, has_axes, end)
-            if self._width == 1:
-                kept, terms = jax.tree.map(lambda x: lax.expand_dims(x, [0]), one_slot(start))
+            one_slot = functools.partial(self._one_slot, operands, has_axes, first_slot + end)
+            if self._width == 1:  # Without `vmap`, a row gets real branches and unbatched kernels.
+                alone = one_slot(first_slot + start)
+                kept, terms = jax.tree.map(lambda x: lax.expand_dims(x, [0]), alone)
             else:
-                slots = start + lax.iota(np.int32, self._width)
+                slots = first_slot + start + lax.iota(np.int32, self._width)
                 kept, terms = jax.vmap(one_slot, axis_name=_TURN)(slots)
             stored = [lax.dynamic_update_slice_in_dim(*x, start, 0) for x in zip(carry[0], kept)]
             return (stored, list(map(packed.accumulate, self._reductions, carry[1], terms))), None
 
-        stored = [lax.full((math.prod(self._depths), *a.shape), 0, a.dtype) for a in self.kept]
+        stored = [lax.full((self._slots, *a.shape), 0, a.dtype) for a in self.kept]
         totals = list(map(packed.empty_total, self._reductions, self.terms))
         (stored, totals), _ = lax.scan(turn, (stored, totals), np.arange(self._turns, dtype="i4"))
         shaped = [x.reshape(*self._depths, *aval.shape) for x, aval in zip(stored, self.kept)]
@@ -100,7 +106,7 @@ class _Loop:
             results = self._work(slot, None, inputs)
         elif self._width > 1:
             results = self._work(slot, counts & active, inputs)
-        else:
+        else:  # A row that is alone needs no mask, since it can be skipped.
             run = functools.partial(self._work, slot, None, inputs)
             zeros = [lax.full(aval.shape, 0, aval.dtype) for aval in (*self.kept, *self.terms)]
             results = lax.cond(counts & active, run, lambda: zeros)
@@ -139,7 +145,7 @@ def _leave_vmap(
     if len(has_axes) < len(loop.spreads):
         results = _turns_p.bind(*operands, loop=loop, has_axes=has_axes)
     else:
-        results = loop(operands[1:], list(zip(*has_axes))[1:])
+        results = loop(operands[1], operands[2:], list(zip(*has_axes))[2:])
     return results, [*[0] * len(loop.kept), *[None] * len(loop.terms)]
 
 
