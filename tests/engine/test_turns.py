@@ -45,7 +45,7 @@ def with_a_ref(v):
 
     ref = jax.ref.new_ref(jax.jit(private)(v))
     ref[...] = work(lax.psum(ref[...], "i"))
-    return ref[...]
+    return jax.ref.freeze(ref)
 
 
 BODIES = {

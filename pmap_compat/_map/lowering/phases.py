@@ -60,11 +60,8 @@ class Inlined:
         for equation in inner.eqns:
             callee, inputs = operations.callee(equation), old(equation.invars)
             # A checkpoint stays whole, behind the barrier that keeps XLA from undoing it.
-            if (
-                callee is not None
-                and _is_meeting(equation)
-                and not equation.params.get("differentiated")
-            ):
+            is_checkpoint = equation.params.get("differentiated")
+            if callee is not None and not is_checkpoint and _is_meeting(equation):
                 renamed.update(zip(equation.outvars, self._add(callee, inputs)))
             else:
                 self.eqns.append(equation.replace(invars=inputs, outvars=new(equation.outvars)))
@@ -93,7 +90,8 @@ class _Order:
         self._needs: list[list[int]] = []  # for each equation, those that come before it
         last: dict[Any, int] = {}
         for i, (equation, meets) in enumerate(zip(equations, self._meets)):
-            queues = ["effects"] if operations.has_side_effects(equation) else []
+            acts = operations.has_side_effects(equation) or contents.of_equation(equation).has_refs
+            queues = ["effects"] if acts else []
             queues += ["meetings"] if meets and keeps_meetings_in_order else []
             self._needs.append([last[x] for x in (*_read_by([equation]), *queues) if x in last])
             last.update(dict.fromkeys([*equation.outvars, *queues], i))
@@ -119,13 +117,14 @@ class _Order:
 
 
 def _phases(jaxpr: Inlined, times: list[int], varying: set[Var], scope: Scope) -> list[Phase]:
-    slots: list[list[Equation]] = [[] for _ in range(max(times, default=0) // 2 * 2 + 2)]
+    by_time: list[list[Equation]] = [[] for _ in range(max(times, default=0) // 2 * 2 + 2)]
     for equation, time in zip(jaxpr.eqns, times):
-        slots[time].append(equation)
+        by_time[time].append(equation)
     needed = {atom for atom in jaxpr.outvars if not isinstance(atom, Literal)}
     later_sums: list[Equation] = []
     phases = []
-    for work, meetings in reversed(list(zip(slots[::2], slots[1::2]))):
+    # Backwards, since a phase keeps just what the later ones need.
+    for work, meetings in reversed(list(zip(by_time[::2], by_time[1::2]))):
         together, in_turns = _split(work, varying)
         outside = _made_by(together)
         made = dict.fromkeys(variable for variable in _made_by(in_turns) if variable not in outside)
@@ -165,7 +164,7 @@ def _needs_turns(equation: Equation, varying: set[Var]) -> bool:
 
 
 def _is_meeting(equation: Equation) -> bool:
-    """So is an equation with a value that a loop cannot slice by row, such as a Ref."""
+    """An equation is one too if a loop could not slice its values by row, as with a Ref."""
     found, atoms = contents.of_equation(equation), (*equation.invars, *equation.outvars)
     return bool(found.communicates or found.maps) or not all(_is_plain(x.aval) for x in atoms)
 
