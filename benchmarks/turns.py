@@ -57,7 +57,7 @@ def transformer_loss(layers: Any, x: jax.Array) -> jax.Array:
 
 def models(scale: int) -> list[Model]:
     c, d = 16 * scale, 64 * scale
-    block = [(d, 3 * d), (d, d), (d, 4 * d), (4 * d, d)]
+    block: list[tuple[int, ...]] = [(d, 3 * d), (d, d), (d, 4 * d), (4 * d, d)]
     return [
         Model("convolutional", convolutional_loss, [(3, 3, c, c)], (4 * scale, 32, 32, c)),
         Model("transformer", transformer_loss, block, (4 * scale, 128, d), layers=2),
