@@ -1,6 +1,7 @@
 """`pmap-compat record` and `compare`, end to end."""
 
 import json
+import signal
 import socket
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 
 from pmap_compat._tools.cli import main
 from pmap_compat._tools.compare.folder import PROGRAM, Folder
-from tests.launch.commands import cli, needs_new_jax, write
+from tests.launch.commands import cli, execute, needs_new_jax, write
 
 TRAIN = """\
     import sys
@@ -51,6 +52,31 @@ def test_a_change_of_one_percent_is_traced_to_its_call_and_leaf(recorded):
     (leaf,) = first["outputs"]
     assert (first["called_at"], first["inputs_differed"]) == ("train.py:10", False)
     assert (leaf["path"], leaf["largest_error"]) == ("out['b']", pytest.approx(0.01, rel=1e-4))
+
+
+def test_the_json_report_can_go_to_standard_output(recorded, capfd):
+    script = write(recorded / "idle.py", "pass")
+    assert main(["compare", "--stock", "--json", "-", str(recorded / "baseline"), str(script)]) == 1
+    assert json.loads(capfd.readouterr().out)["divergences"][0]["kind"] == "missing"
+
+
+TERMINATED_WHILE_SAVING = """
+    import os, signal, sys
+    from pmap_compat._tools.cli import main
+
+    os.fsync = lambda descriptor: signal.raise_signal(signal.SIGTERM)
+    main(sys.argv[1:])
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no such signal")
+def test_sigterm_while_saving_leaves_no_temporary_file(recorded, tmp_path):
+    launcher, scratch = write(tmp_path / "launcher.py", TERMINATED_WHILE_SAVING), tmp_path / "tmp"
+    scratch.mkdir()
+    command = [sys.executable, launcher, "record", "baseline", recorded / "train.py", "1"]
+    result = execute(list(map(str, command)), tmp_path, TMPDIR=str(scratch))
+    assert result.returncode == -signal.SIGTERM, result.stderr
+    assert [*scratch.iterdir(), *(tmp_path / "baseline").iterdir()] == []
 
 
 @pytest.mark.parametrize(
@@ -128,6 +154,11 @@ CLUSTER = """
         step = jax.pmap(lambda x, y: (jax.lax.psum(x, "i"), y), "i")
         step(np.ones(2) + process, np.ones(2) * scale**process)
 
+        def magnify(x):  # which only a repeat on the recorded inputs shows to be right
+            return (jax.lax.pmean(x, "i") - 0.3) * 1e4
+
+        jax.pmap(magnify, "i")(np.full(2, 0.3 + 1e-7 * scale))
+
     if len(sys.argv) == 4:
         work(sys.argv[1], float(sys.argv[2]), int(sys.argv[3]))
     else:
@@ -150,4 +181,4 @@ def test_a_difference_is_traced_to_its_process_in_a_cluster(tmp_path):
     assert result.returncode == 0, result.stderr
     result = launch("compare", 2)
     assert "call 1 in process 1 differs" in result.stderr, result.stderr
-    assert "more divergence" not in result.stderr and "2 calls compared" in result.stderr
+    assert "more divergence" not in result.stderr and "4 calls compared" in result.stderr

@@ -169,6 +169,7 @@ class _Judge:
     def __init__(self, comparison: Comparison) -> None:
         self._comparison, self._tolerance = comparison, comparison.terms.tolerance
         self._positions = {}
+        self._swamped: Counter[FunctionKey] = Counter()  # calls
         # A drifted run is in another state, so only rows that are always equal must be so there.
         self._ever_unequal: dict[FunctionKey, set[str]] = defaultdict(set)
         for key, calls in comparison.baseline.by_function().items():
@@ -193,10 +194,10 @@ class _Judge:
         for step in steps:
             if divergence := self._judge(step, drift.explained(step)):
                 yield step.old, divergence
-        judged = {name for _, name in comparison.judged}
-        for name in {name for name, _ in comparison.noisy} - judged:
-            reason = "rounding alone moves most of its results too far, in every sampled call"
-            comparison.unjudged.setdefault(name, reason)
+        for key, swamped in self._swamped.items():
+            if swamped > comparison.judged[key]:
+                reason = f"rounding alone swamps its results in {swamped} of the sampled calls"
+                comparison.unjudged.setdefault(key[1], reason)
 
     def _check(self, old: SampledCall, new: SampledCall) -> tuple[Exchange, Check] | None:
         """A recorded exchange, and what the function returns today for the same inputs."""
@@ -233,6 +234,7 @@ class _Judge:
         outputs, is_judged = [], True
         if checked := self._check(old, new):
             outputs, is_judged = self._on_equal_inputs(old.function, *checked)
+            self._swamped[old.key] += not is_judged
             if outputs:
                 sides = checked[0], Exchange(checked[0].inputs, checked[1].outputs)
         is_isolated = bool(outputs)

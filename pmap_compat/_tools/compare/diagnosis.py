@@ -8,18 +8,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pmap_compat import _older
 from pmap_compat._tools.compare.comparator import epsilon, mismatch
 from pmap_compat._tools.compare.comparison import Comparison, Divergence
+from pmap_compat._tools.compare.environment import moved_defaults
 from pmap_compat._tools.compare.leaves import array_pairs, state_of
 from pmap_compat._tools.compare.model import Node, Nodes, StoredArray, Tolerance
 from pmap_compat._tools.compare.summary import elements
 
 _ROUGHLY = Tolerance(1e-3)
 _FACTOR_RESIDUAL = 0.03  # the share of a difference that a constant factor may leave unexplained
-_THREEFRY = "jax_threefry_partitionable"
-# The changes that move numbers with no error. The others stop a program, and then it gets a hint.
-_SILENT = "jax_", "jax.random.", "jax.numpy.empty", "jax.numpy.hypot"
 
 
 def causes(entry: Divergence, processes: int) -> list[str]:
@@ -178,23 +175,4 @@ def version_to_suggest(comparison: Comparison) -> str | None:
 
 
 def _moved_defaults(comparison: Comparison) -> list[str]:
-    before, now = comparison.baseline.environment, comparison.run.environment
-    try:
-        old, new = (_older.parse_version(str(setup.get("jax"))) for setup in (before, now))
-    except ValueError:  # a release that the table does not know
-        return []
-    # Either run may have set an option itself, so its recorded value counts and not the table's.
-    flipped = old < (0, 5) <= new and (before.get(_THREEFRY), now.get(_THREEFRY)) == (
-        "False",
-        "True",
-    )
-    return [_THREEFRY] * flipped + [
-        entry.name
-        for entry in _older.entries().values()
-        if entry.kind is _older.Kind.BEHAVIOUR
-        and entry.level is _older.Level.WRITTEN_FOR
-        and entry.name.startswith(_SILENT)
-        and entry.existed_in(old)
-        and not entry.existed_in(new)
-        and not any(option in entry.name for option in now if option.startswith("jax_"))
-    ]
+    return moved_defaults(comparison.baseline.environment, comparison.run.environment)

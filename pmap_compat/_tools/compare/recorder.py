@@ -6,8 +6,6 @@ import atexit
 import contextlib
 import multiprocessing
 import os
-import platform
-import re
 import threading
 import time
 import weakref
@@ -19,6 +17,7 @@ import jax
 import numpy as np
 
 from pmap_compat._observers import Map, caller
+from pmap_compat._tools.compare import environment
 from pmap_compat._tools.compare.capture import capture, capture_arguments, is_lost, walk
 from pmap_compat._tools.compare.file_format import Encoder
 from pmap_compat._tools.compare.folder import Folder
@@ -30,15 +29,6 @@ from pmap_compat._tools.files import short_path
 from pmap_compat._tools.trace import outer_calls
 from pmap_compat._tools.trace.spool import Journal, Spool, Tally
 from pmap_compat._tools.trace.top_level import TopLevel
-
-_NUMERIC_OPTIONS = (
-    "jax_enable_x64",
-    "jax_threefry_partitionable",
-    "jax_default_prng_impl",
-    "jax_random_seed_offset",
-    "jax_default_matmul_precision",
-    "jax_disable_jit",
-)
 
 
 @dataclass
@@ -225,7 +215,7 @@ class Recorder:
                 self._store(pending, self._repeated(pending, invocation, call, call.inputs))
 
     def _store_last(self, pending: _Pending, invocation: _Invocation, result: Any) -> None:
-        earlier, environment = self._sampled.get(pending.turn.series, (pending.call, None))
+        earlier, setup = self._sampled.get(pending.turn.series, (pending.call, None))
         alive = [x for x in jax.tree.leaves(result) if not is_lost(x)]
         if _late_failure(alive):
             return
@@ -233,7 +223,7 @@ class Recorder:
         sources = {node.path: node.source for node in earlier.inputs}
         inputs = tuple(replace(x, source=sources.get(x.path)) for x in pending.call.inputs)
         call = replace(self._with_outputs(pending, result), inputs=inputs)
-        if environment == _environment():  # or else the program has left a `with` block of JAX's
+        if setup == environment.current():  # or else the program has left a `with` block of JAX's
             call = self._repeated(pending, invocation, call, _refilled(call, earlier, result))
         self._store(pending, call)
 
@@ -282,11 +272,11 @@ class Recorder:
         return replace(call, obstacle=obstacle)
 
     def _store(self, pending: _Pending, call: SampledCall) -> None:
-        environment = _environment()
+        setup = environment.current()
         if call.error is None:
-            self._sampled[pending.turn.series] = call, environment
+            self._sampled[pending.turn.series] = call, setup
         with self._lock:
-            self._journal.add(journal_entry(call, pending.began, environment, self._encoder))
+            self._journal.add(journal_entry(call, pending.began, setup, self._encoder))
 
     def _note(self, text: str) -> None:
         self._tally.add((NOTE, text))
@@ -331,19 +321,3 @@ def _late_failure(result: Any) -> str | None:
     except Exception as error:
         return type(error).__name__
     return None
-
-
-def _environment() -> dict[str, Any]:
-    """What may move numbers from one run to the next."""
-    flags = re.sub(r"--xla_force_host_platform_device_count=\d+", "", os.getenv("XLA_FLAGS", ""))
-    options = jax.config.values
-    return {
-        "jax": jax.__version__,
-        "numpy": np.__version__,
-        "python": platform.python_version(),
-        "machine": platform.machine(),
-        "device kind": jax.local_devices()[0].device_kind,
-        "device count": jax.device_count(),
-        "process count": jax.process_count(),
-        "XLA_FLAGS": " ".join(flags.split()),
-    } | {name: str(options.get(name)) for name in _NUMERIC_OPTIONS}

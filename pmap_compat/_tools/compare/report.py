@@ -8,27 +8,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pmap_compat._errors import count
-from pmap_compat._tools.compare import diagnosis
+from pmap_compat._tools.compare import diagnosis, environment
 from pmap_compat._tools.compare.comparison import Comparison, Divergence
 from pmap_compat._tools.compare.leaves import Difference
 from pmap_compat._tools.compare.model import Recording
 from pmap_compat._tools.files import printable
 
 _MOST_LISTED = 5
-
-_CONSEQUENCES = {
-    "jax_enable_x64": "changes default dtypes and rounding",
-    "jax_threefry_partitionable": (
-        "changes every random number; the default became True in JAX 0.5, so set "
-        "JAX_THREEFRY_PARTITIONABLE to the same value in both runs"
-    ),
-    "jax_default_prng_impl": "changes every random number",
-    "jax_random_seed_offset": "changes every random number",
-    "jax_default_matmul_precision": "changes the rounding of matrix products",
-    "jax_disable_jit": "changes rounding",
-    "device kind": "changes rounding",
-    "device count": "changes shapes and the results of collectives",
-}
 
 
 def comparison_text(comparison: Comparison) -> str:
@@ -44,10 +30,7 @@ def comparison_json(comparison: Comparison) -> str:
         "atol": comparison.terms.tolerance.atol,
         "divergences": [_divergence_fields(entry) for entry in comparison.divergences],
         "problems": comparison.problems,
-        "environment": [
-            {"name": name, "recorded": old, "now": new, "effect": _CONSEQUENCES.get(name)}
-            for name, old, new in _environment_changes(comparison)
-        ],
+        "environment": [change._asdict() for change in _environment_changes(comparison)],
         "left_out": _left_out(comparison),
         "passing_tolerance": comparison.passing,
         "written_for": diagnosis.version_to_suggest(comparison),
@@ -103,8 +86,8 @@ def _comparison_lines(comparison: Comparison) -> Iterator[str]:
             yield from (f"  {_heading(entry, clustered)}" for entry in later[:_MOST_LISTED])
     for problem in comparison.problems:
         yield f"Failed: {problem}."
-    for name, old, new in _environment_changes(comparison):
-        effect = f" ({_CONSEQUENCES[name]})" if name in _CONSEQUENCES else ""
+    for name, old, new, consequence in _environment_changes(comparison):
+        effect = f" ({consequence})" if consequence else ""
         yield f"Changed since the recording: {name}, {old or 'unset'} -> {new or 'unset'}{effect}"
     yield from diagnosis.remedies(comparison)
     if moved := _moved(comparison):
@@ -194,9 +177,8 @@ def _explanation(entry: Divergence, comparison: Comparison) -> Iterator[str]:
     yield from (f"Likely cause: {cause}" for cause in causes)
 
 
-def _environment_changes(comparison: Comparison) -> list[tuple[str, Any, Any]]:
-    before, now = comparison.baseline.environment, comparison.run.environment
-    return [(key, before[key], now[key]) for key in now if before.get(key, now[key]) != now[key]]
+def _environment_changes(comparison: Comparison) -> list[environment.Change]:
+    return environment.changes(comparison.baseline.environment, comparison.run.environment)
 
 
 def _divergence_fields(entry: Divergence) -> dict[str, Any]:

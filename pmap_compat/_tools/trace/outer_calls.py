@@ -111,9 +111,12 @@ def _enter(map: Map, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any
 
 
 def _is_called_by_program() -> bool:
-    module = str(sys._getframe(2).f_globals.get("__name__"))
-    # Another of our wrappers of JAX's functions, such as `tap`, passes on what the program gave.
-    return module == tap.__name__ or not module.startswith(("jax.", "pmap_compat."))
+    frame = sys._getframe(1)
+    # Our wrappers of JAX's functions only pass on what their own caller gave.
+    wrappers = __name__, tap.__name__, "pmap_compat._patch."
+    while (module := str(frame.f_globals.get("__name__"))).startswith(wrappers) and frame.f_back:
+        frame = frame.f_back
+    return not module.startswith(("jax.", "pmap_compat."))
 
 
 def _factory(name: str, notify: tap.Notify, original: Callable[..., Any]) -> Callable[..., Any]:
