@@ -115,6 +115,25 @@ def test_the_drift_of_a_chaotic_program_is_no_fault(carry, tmp_path):
     assert not compare_with(tmp_path, lambda: program(rate=3.901)).agrees
 
 
+def test_a_learner_may_take_an_actors_drifted_games_but_not_other_data(tmp_path):
+    def act(x):
+        games = jnp.stack([x, 1 - x])
+        return games, games > 0.5
+
+    def learn(x, games, moves, rate):
+        return rate * x * (1 - x) + 1e-3 * (games * moves).mean()
+
+    def program(start, faulty=False):
+        actor, learner, x = pmap_compat.pmap(act), pmap_compat.pmap(learn), ROWS * start
+        for step in range(70):
+            games, moves = (np.asarray(y).reshape(2, -1)[:, ::-1] for y in actor(x))
+            x = learner(x, games, moves, np.full(2, 3.8 if faulty and step > 5 else 3.9))
+
+    comparison = record_then_compare(tmp_path, lambda: program(1), lambda: program(ULP))
+    assert comparison.agrees, comparison_text(comparison)
+    assert not compare_with(tmp_path, lambda: program(ULP, faulty=True)).agrees
+
+
 def test_without_rounding_a_fault_between_samples_is_no_drift(tmp_path):
     def program(skipped):
         mapped, x = pmap_compat.pmap(lambda x, t: jnp.where(t == skipped, x, x + 0.25)), ROWS

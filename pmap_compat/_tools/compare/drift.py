@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,13 +18,15 @@ from pmap_compat._tools.compare.leaves import Difference, array_pairs, is_identi
 from pmap_compat._tools.compare.model import (
     DEFAULT_TOLERANCE,
     FunctionKey,
-    Nodes,
+    Node,
     SampledCall,
     StoredArray,
 )
 from pmap_compat._tools.compare.summary import elements
 
 _GROWTH_IN_ONE_STEP = 100.0
+
+_Leaf = tuple[FunctionKey, str]
 
 
 class Step(NamedTuple):
@@ -36,6 +38,13 @@ class Step(NamedTuple):
     has_rounding: bool  # on equal inputs its results differ, or its inputs differ only slightly
 
 
+class _Levels(NamedTuple):
+    """How far the results have drifted so far."""
+
+    typical: float = 0.0  # over the results of a call
+    products: float = 0.0  # the worst among those of other functions: see `_products`
+
+
 class Drift:
     """Follows the sampled calls of a run in order."""
 
@@ -43,20 +52,25 @@ class Drift:
         self._knows_sources = knows_sources
         # A run that computes every sampled call to the same bits has nothing to drift from.
         self._is_possible = any(step.has_rounding for step in steps)
-        # Once drift has flipped a choice, such as a game's move, anything may follow from that.
-        self._flips_choices = any(map(self._flips_a_choice, steps))
+        self._waiting: dict[FunctionKey, deque[Step]] = defaultdict(deque)
+        for step in steps:
+            self._waiting[step.old.key].append(step)
         self._has_skipped_calls = False
         self._numbers: dict[FunctionKey, int] = defaultdict(int)
-        self._typical = 0.0  # how far the results have drifted so far
-        self._by_shape: dict[tuple[int, ...], float] = defaultdict(float)  # the worst of each
-        self._drifting: set[tuple[FunctionKey, str]] = set()
-        self._independent: dict[tuple[FunctionKey, str], bool] = {}
+        self._typical = 0.0
+        self._by_function: dict[FunctionKey, float] = defaultdict(float)  # of its products
+        self._by_shape: dict[tuple[int, ...], float] = defaultdict(float)
+        self._flipping: set[FunctionKey] = set()  # drift has changed a choice of theirs
+        self._drifting: set[_Leaf] = set()
+        self._exact_at: dict[_Leaf, _Levels] = {}  # when an input was last equal to the bit
 
     def explained(self, step: Step) -> dict[str, float]:
         """The inputs whose difference is drift, each with its relative size."""
         key = step.old.key
         self._has_skipped_calls |= step.old.number > self._numbers[key] + 1
         self._numbers[key] = step.old.number
+        others = (size for other, size in self._by_function.items() if other != key)
+        levels = _Levels(self._typical, max(others, default=0.0))
         differing = {entry.path for entry in step.inputs if entry.kind == "values"}
         fed_back, found = self._fed_back(step), {}
         for node, old, new in array_pairs(step.old.inputs, step.new.inputs):
@@ -65,14 +79,11 @@ class Drift:
                 size = _distance(old, new)
                 if node.path in fed_back:
                     found[node.path] = size
-                elif leaf in self._drifting or size <= self._reach(leaf, old):
+                elif leaf in self._drifting or size <= self._reach(leaf, old, levels):
                     found[node.path] = size
                     self._drifting.add(leaf)
-            if not is_identical(old, new):
-                self._independent[leaf] = False
-            elif self._typical > DEFAULT_TOLERANCE:  # as data is: it takes no notice of the drift
-                self._independent.setdefault(leaf, True)
-        self._note_results(step.old.outputs, step.new.outputs)
+            self._exact_at[leaf] = levels if is_identical(old, new) else _Levels()
+        self._note_results(step)
         return found
 
     def _fed_back(self, step: Step) -> set[str]:
@@ -84,34 +95,54 @@ class Drift:
             if node.source and (node.source == sources.get(node.path) or not self._knows_sources)
         }
 
-    def _flips_a_choice(self, step: Step) -> bool:
-        return (
-            bool(step.inputs)
-            and {entry.path for entry in step.inputs} <= self._fed_back(step)
-            and any(
-                not epsilon(node.kind) and not is_identical(old, new)
-                for node, old, new in array_pairs(step.old.outputs, step.new.outputs)
-            )
-        )
-
-    def _reach(self, leaf: tuple[FunctionKey, str], array: StoredArray) -> float:
+    def _reach(self, leaf: _Leaf, array: StoredArray, levels: _Levels) -> float:
         """How far an input can have drifted, if the program computed it from earlier results."""
-        is_independent = self._independent.get(leaf, False)
-        if self._flips_choices and self._has_skipped_calls:
-            return math.inf
-        level = 0.0 if is_independent else self._typical
-        if math.prod(array.shape[1:]) > 1:  # It may be a copy or an update of such a result.
+        if self._flipping - {leaf[0]} and _is_more_than_a_number(array):
+            return math.inf  # Any data may follow from another move in a game.
+        # An input that stayed exact while results drifted does not come from them: it is data.
+        earlier = self._exact_at.get(leaf, _Levels())
+        level = max(now * (then <= DEFAULT_TOLERANCE) for now, then in zip(levels, earlier))
+        if _is_more_than_a_number(array):  # It may be a copy or an update of such a result.
             level = max(level, self._by_shape[array.shape])
         # The gaps between samples double, so each may grow an error as much as all before it did.
         return 10 * math.sqrt(level) if self._has_skipped_calls else _GROWTH_IN_ONE_STEP * level
 
-    def _note_results(self, recorded: Nodes, made: Nodes) -> None:
-        sizes = []
-        for node, old, new in array_pairs(recorded, made):
+    def _note_results(self, step: Step) -> None:
+        key, sizes = step.old.key, []
+        for node, old, new in array_pairs(step.old.outputs, step.new.outputs):
             if epsilon(node.kind):
                 sizes.append(max(_distance(old, new), epsilon(node.kind)))
                 self._by_shape[old.shape] = max(self._by_shape[old.shape], sizes[-1])
         self._typical = max(self._typical, statistics.median_low(sizes or [0.0]))
+        products = [_distance(old, new) for _, old, new in _products(step)]
+        self._by_function[key] = max([self._by_function[key], *products])
+        waiting = self._waiting[key]
+        waiting.popleft()
+        # A choice that has flipped by the next sample may have done so in any call before that.
+        ahead = [waiting[0]] if waiting and waiting[0].old.number > step.old.number + 1 else []
+        if any(map(self._flips_a_choice, [step, *ahead])):
+            self._flipping.add(key)
+
+    def _flips_a_choice(self, step: Step) -> bool:
+        differing = {entry.path for entry in step.inputs}
+        return bool(differing and differing <= self._fed_back(step)) and any(
+            not epsilon(node.kind) and not is_identical(old, new)
+            for node, old, new in _products(step)
+        )
+
+
+def _products(step: Step) -> Iterator[tuple[Node, StoredArray, StoredArray]]:
+    """The results that are neither state nor a metric. Another function may take them as data, in
+    any shape, as a learner takes an actor's games."""
+    taken = {(node.kind, node.array.shape) for node in step.old.inputs if node.array}
+    for node, old, new in array_pairs(step.old.outputs, step.new.outputs):
+        if (node.kind, old.shape) not in taken and _is_more_than_a_number(old):
+            yield node, old, new
+
+
+def _is_more_than_a_number(array: StoredArray) -> bool:
+    """In each row."""
+    return math.prod(array.shape[1:]) > 1
 
 
 def _distance(old: StoredArray, new: StoredArray) -> float:
