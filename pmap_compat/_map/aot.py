@@ -20,7 +20,7 @@ from pmap_compat._map.run.program import Program, stage, stage_on_devices
 from pmap_compat._map.trace.traces import RowCall, Trace
 
 
-class _Signature:
+class _StagedCall:
     """What the stages of one function and one set of argument types share."""
 
     def __init__(self, map: _observers.Map, row: RowCall) -> None:
@@ -39,24 +39,24 @@ class _Signature:
 class _CompiledCalls(Calls):
     """A call may leave out the static arguments, or repeat them."""
 
-    def __init__(self, signature: _Signature, program: Program) -> None:
-        super().__init__(signature.map, signature.options)
-        self._signature, self._program = signature, program
-        self.static, self.donated = (), signature.donated
+    def __init__(self, staged: _StagedCall, program: Program) -> None:
+        super().__init__(staged.map, staged.options)
+        self._staged, self._program = staged, program
+        self.static, self.donated = (), staged.donated
 
     def row(self, args: Args, kwargs: Kwargs) -> RowCall:
-        signature, full = self._signature, list(args)
-        body = signature.trace.body
-        if len(args) != signature.positional + len(signature.statics):
-            for position, value in signature.statics.items():
+        staged, full = self._staged, list(args)
+        body = staged.trace.body
+        if len(args) != staged.positional + len(staged.statics):
+            for position, value in staged.statics.items():
                 full.insert(position, value)
-        if (structure := signature.dynamic_structure(full, kwargs)) != signature.structure:
-            raise self._mismatch(f"the input pytree {signature.structure}", str(structure))
+        if (structure := staged.dynamic_structure(full, kwargs)) != staged.structure:
+            raise self._mismatch(f"the input pytree {staged.structure}", str(structure))
         row = super().row(full, kwargs)
         arguments = row.arguments
-        if arguments.statics != signature.statics:
+        if arguments.statics != staged.statics:
             raise self._mismatch(
-                f"the static arguments {signature.statics}", str(arguments.statics)
+                f"the static arguments {staged.statics}", str(arguments.statics)
             )
         for i, (got, wanted) in enumerate(zip(arguments.avals, body.in_avals)):
             if is_traced(arguments.leaves[i]):
@@ -69,17 +69,17 @@ class _CompiledCalls(Calls):
         return row
 
     def prepare(self, row: RowCall) -> tuple[Trace, Program]:
-        return self._signature.trace, self._program
+        return self._staged.trace, self._program
 
     def runs_eagerly(self) -> bool:
         return False
 
     def has_extra_arguments(self, args: Args) -> bool:
-        return len(args) != self._signature.positional
+        return len(args) != self._staged.positional
 
     def _mismatch(self, wanted: str, got: str) -> TypeError:
         return TypeError(
-            f"pmap: {self._signature.trace.body.name} was compiled for {wanted}, but called with "
+            f"pmap: {self._staged.trace.body.name} was compiled for {wanted}, but called with "
             f"{got}. Lower it again for these arguments."
         )
 
@@ -87,8 +87,8 @@ class _CompiledCalls(Calls):
 class _InUsersTerms:
     """A stage of the flat program, shown with the trees of the user's arguments and results."""
 
-    def __init__(self, wrapped: Any, signature: _Signature) -> None:
-        self._wrapped, self._signature = wrapped, signature
+    def __init__(self, wrapped: Any, staged: _StagedCall) -> None:
+        self._wrapped, self._staged = wrapped, staged
 
     def __getattr__(self, name: str) -> Any:
         if name == "_wrapped":
@@ -98,11 +98,11 @@ class _InUsersTerms:
     @property
     def args_info(self) -> PyTree:
         leaves = jax.tree_util.tree_leaves(self._wrapped.args_info)
-        return self._signature.structure.unflatten(leaves)
+        return self._staged.structure.unflatten(leaves)
 
     @property
     def in_avals(self) -> PyTree:
-        return self._signature.structure.unflatten(self._signature.trace.body.in_avals)
+        return self._staged.structure.unflatten(self._staged.trace.body.in_avals)
 
     @property
     def out_info(self) -> PyTree:
@@ -110,22 +110,22 @@ class _InUsersTerms:
 
     @property
     def donate_argnums(self) -> tuple[int, ...]:
-        return self._signature.donated
+        return self._staged.donated
 
     @property
     def in_tree(self) -> PyTreeDef:
-        return self._signature.structure
+        return self._staged.structure
 
     @property
     def out_tree(self) -> PyTreeDef:
-        return self._signature.trace.out_structure
+        return self._staged.trace.out_structure
 
 
 class Traced(_InUsersTerms, jax.stages.Traced):
     @classmethod
     def of(cls, map: _observers.Map, row: RowCall) -> Traced:
-        signature = _Signature(map, row)
-        body, donated = signature.trace.body, signature.trace.donated
+        staged = _StagedCall(map, row)
+        body, donated = staged.trace.body, staged.trace.donated
         if body.captured:
             raise TypeError(
                 f"pmap: cannot compile {body.name} ahead of time, because it closes over values "
@@ -141,15 +141,15 @@ class Traced(_InUsersTerms, jax.stages.Traced):
             size, copies = body.axis.size, spread.copies_wanted(body)
             mesh = abstract_row_mesh(size, copies)
             traced = stage(body, donated, mesh, spread.even(size, size, copies))
-        return cls(traced, signature)
+        return cls(traced, staged)
 
     def lower(self, **options: Any) -> Lowered:
         options.setdefault("lowering_platforms", self._platforms())
         with tracing.eagerly():
-            return Lowered(tracing.lower(self._wrapped, **options), self._signature)
+            return Lowered(tracing.lower(self._wrapped, **options), self._staged)
 
     def _platforms(self) -> tuple[str] | None:
-        body = self._signature.trace.body
+        body = self._staged.trace.body
         try:
             device_choice.of(body)
         except DeviceCountError:
@@ -159,18 +159,18 @@ class Traced(_InUsersTerms, jax.stages.Traced):
 
 class Lowered(_InUsersTerms, jax.stages.Lowered):
     def compile(self, *args: Any, **options: Any) -> Compiled:
-        body = self._signature.trace.body
+        body = self._staged.trace.body
         device_choice.of(body)
         _events.emit("legacy-semantics", f"{body.name}: lower().compile()")
         with tracing.eagerly(), processes.compiling(body):
-            return Compiled(self._wrapped.compile(*args, **options), self._signature)
+            return Compiled(self._wrapped.compile(*args, **options), self._staged)
 
 
 class Compiled(_InUsersTerms, jax.stages.Compiled):
-    def __init__(self, wrapped: jax.stages.Compiled, signature: _Signature) -> None:
-        super().__init__(wrapped, signature)
-        body, donated = signature.trace.body, signature.trace.donated
-        self._cache = CachedCalls(_CompiledCalls(signature, Program(body, donated, wrapped)))
+    def __init__(self, wrapped: jax.stages.Compiled, staged: _StagedCall) -> None:
+        super().__init__(wrapped, staged)
+        body, donated = staged.trace.body, staged.trace.donated
+        self._cache = CachedCalls(_CompiledCalls(staged, Program(body, donated, wrapped)))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> PyTree:
         return self._cache.call(*args, **kwargs)

@@ -31,7 +31,7 @@ from pmap_compat._map.trace import contents, operations
 from pmap_compat._map.trace.body import Body
 
 
-class _Pmap(Primitive):
+class _PmapPrimitive(Primitive):
     multiple_results = True
 
     def bind(self, *operands: Value, **params: Any) -> Any:
@@ -45,7 +45,7 @@ class _Pmap(Primitive):
         return super().bind(*operands, **params)
 
 
-pmap_p = _Pmap("pmap")
+pmap_p = _PmapPrimitive("pmap")
 
 
 def bind(body: Body, operands: Sequence[Value], donated: tuple[bool, ...] = ()) -> list[Value]:
