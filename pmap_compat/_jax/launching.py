@@ -43,8 +43,9 @@ def direct_launcher(compiled: Any, devices: Sequence[Device]) -> Callable[..., l
     call.in_handler = functools.partial(_buffers_of, call.in_handler)
     # A launch that meets nobody must not be counted, since the other processes may not make it.
     if pairing.is_by_text(devices[0].platform) and (numbers := pairing.collectives_in(compiled)):
-        executable = pairing.renumbered(compiled, numbers)
-        call.xla_executable = pairing.NumberedLaunches(executable, devices)
+        if pairing.is_by_place(devices[0].platform):
+            call.xla_executable = pairing.renumbered(compiled, numbers)
+        call.xla_executable = pairing.NumberedLaunches(call.xla_executable, devices)
     return functools.partial(call, *placed_constants(compiled))
 
 
@@ -65,11 +66,12 @@ def _launches_with_our_numbers() -> bool:
     launch: Any = direct_launcher(compiled, devices)
     if not isinstance(launch.func, DIRECT_LAUNCH.private.Launcher):
         return False
-    if pairing.is_by_text(devices[0].platform):
+    platform, executable = devices[0].platform, launch.func.xla_executable
+    if pairing.is_by_text(platform) and not isinstance(executable, pairing.NumberedLaunches):
+        return False
+    if pairing.is_by_place(platform):
         ((name, number),) = pairing.collectives_in(compiled).items()
-        executable = launch.func.xla_executable
-        is_counted = isinstance(executable, pairing.NumberedLaunches)
-        if not is_counted or pairing.number_in(executable, name) != number:
+        if pairing.number_in(executable, name) != number:
             return False
     shards, whole = [shard.data for shard in x.addressable_shards], jax.NamedSharding(mesh, jax.P())
     mislabelled = jax.make_array_from_single_device_arrays(shards[0].shape, whole, shards)

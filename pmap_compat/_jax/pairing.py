@@ -5,7 +5,8 @@ the program's text, and its own, from its place among all the instructions. A co
 number or a callback that only one process has then hangs the job. We replace both by numbers that
 depend on the collectives alone. If ours disagree too, the job hangs as it would have anyway.
 
-No compiler option or channel id sets a collective's own number, so we edit the stored executable.
+JAX 0.12.0 gives every collective the same number of its own, which does no harm. After it, neither
+a compiler option nor a channel id sets that number, so we edit the stored executable.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from typing import Any, ClassVar
 import jax
 
 from pmap_compat._errors import UnsupportedJaxError
-from pmap_compat._jax import CPU_COLLECTIVES_PAIR_BY_TEXT
+from pmap_compat._jax import CPU_COLLECTIVES_PAIR_BY_PLACE, CPU_LAUNCHES_PAIR_BY_TEXT
 from pmap_compat._jax.private_names import DIRECT_LAUNCH
 from pmap_compat._jax.types import Device
 
@@ -35,11 +36,15 @@ _VARINT = rb"[\x80-\xff]*[\x00-\x7f]"
 
 
 def is_by_text(platform: str) -> bool:
-    return platform == "cpu" and CPU_COLLECTIVES_PAIR_BY_TEXT
+    return platform == "cpu" and CPU_LAUNCHES_PAIR_BY_TEXT
 
 
-def is_on(platform: str) -> bool:
-    return is_by_text(platform) and DIRECT_LAUNCH.on
+def is_by_place(platform: str) -> bool:
+    return platform == "cpu" and CPU_COLLECTIVES_PAIR_BY_PLACE
+
+
+def edits_executables(platform: str) -> bool:
+    return is_by_place(platform) and DIRECT_LAUNCH.on
 
 
 def not_stored() -> contextlib.AbstractContextManager[None]:

@@ -18,7 +18,7 @@ from pmap_compat._jax.types import Sharding, Value
 from pmap_compat._map.options import Options
 from pmap_compat._map.placement import device_choice
 from pmap_compat._map.run.moves import survives_donation
-from pmap_compat._map.trace import contents
+from pmap_compat._map.trace import contents, variation
 from pmap_compat._map.trace.arguments import Arguments
 from pmap_compat._map.trace.body import enclosing_axes
 from pmap_compat._map.trace.traces import Trace
@@ -76,6 +76,9 @@ def _differences(options: Options, arguments: Arguments, trace: Trace) -> list[s
         "in_axes beside an empty argument": _stock_shifts_axes(options, arguments),
         "a reduction of a weakly typed value (give it a dtype)": body.memo(
             "weak", lambda: weak_types.has_weak_reduction(body.jaxpr)
+        ),
+        "an out_axes=None result that may differ between rows (reduce it first)": bool(
+            variation.unequal_results(body)
         ),
         "a negative axis": trace.has_negative_axes,
         "an axis name that is not a plain string": name is not None and not is_plain_name,

@@ -55,9 +55,7 @@ class _CompiledCalls(Calls):
         row = super().row(full, kwargs)
         arguments = row.arguments
         if arguments.statics != staged.statics:
-            raise self._mismatch(
-                f"the static arguments {staged.statics}", str(arguments.statics)
-            )
+            raise self._mismatch(f"the static arguments {staged.statics}", str(arguments.statics))
         for i, (got, wanted) in enumerate(zip(arguments.avals, body.in_avals)):
             if is_traced(arguments.leaves[i]):
                 raise TypeError(

@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from pmap_compat import _events
 from pmap_compat._arrays import provenance
-from pmap_compat._arrays.leaves import is_concrete, is_key, is_output
+from pmap_compat._arrays.leaves import is_concrete, is_output
 from pmap_compat._arrays.transfer import equivalent
 from pmap_compat._jax import hooks
 from pmap_compat._jax.buffers import has_explicit_axes
@@ -85,11 +84,3 @@ def _check_output(x: jax.Array, wanted: Any, donated: bool) -> None:
         _events.emit("legacy-semantics", "a pmap output that survives donation to jit", x.nbytes)
     elif isinstance(wanted, jax.sharding.Sharding) and not equivalent(x.sharding, wanted, x.ndim):
         _events.emit("mixed-placement", "a pmap output that jit's in_shardings move", x.nbytes)
-    elif x.is_fully_replicated and _copies_differ(x):
-        subject = "an out_axes=None result that differs between rows"
-        _events.emit("legacy-semantics", subject, x.nbytes)
-
-
-def _copies_differ(x: jax.Array) -> bool:
-    data = jax.random.key_data(x) if is_key(x) else x
-    return len({np.asarray(shard.data).tobytes() for shard in data.addressable_shards}) > 1

@@ -110,7 +110,7 @@ def _reductions_are_strong() -> bool:
 def _the_report_sees_mixing() -> bool:
     events: list[_events.Event] = []
     with _events.listening(events.append):
-        jax.jit(lambda x: 2 * x, donate_argnums=0)(_output())
+        _outputs_mix()
     return bool(events) or jax.local_device_count() == 1  # On one device, stock JAX agrees.
 
 
@@ -141,10 +141,13 @@ class Check(NamedTuple):
     options: Mapping[str, Any] = {}  # for `install`
 
     def run(self) -> bool:
-        with _patch.install(**self.options):
-            if self.options and _patch.failures():  # An option restores more than is tried here.
-                raise UnsupportedJaxError("; ".join(_patch.failures().values()))
-            return self.passes()
+        with _patch.install():
+            known = _patch.failures()
+            with _patch.install(**self.options):
+                # An option restores more than is tried here.
+                if more := [why for what, why in _patch.failures().items() if what not in known]:
+                    raise UnsupportedJaxError("; ".join(more))
+                return self.passes()
 
 
 CHECKS = {

@@ -86,3 +86,9 @@ def test_private_names_are_looked_up_through_the_table_alone():
         if path.parent.name == "_jax" and getattr(node, "id", getattr(node, "attr", "")) == "find"
     }
     assert users == {"extras.py", "hooks.py"}
+
+
+def test_one_module_compares_jaxs_version_with_a_release():
+    pattern = r"\bVERSION *[<>=]+ *\(|__version_info__"
+    found = [path for path in PACKAGE.rglob("*.py") if re.search(pattern, path.read_text())]
+    assert found == [PACKAGE / "_jax/__init__.py"]

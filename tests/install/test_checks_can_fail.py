@@ -127,7 +127,7 @@ FAULTS = [
     ("freed-executables", private_names.FREED_EXECUTABLES.private, "evict", nothing),
     ("host-gather", gathering, "_gatherer", nothing),
 ]
-if pairing.is_by_text("cpu"):
+if pairing.is_by_place("cpu"):
     FAULTS += [
         ("direct-launch", pairing, "renumbered", lambda compiled, _: compiled.runtime_executable()),
         ("direct-launch", pairing, "collectives_in", lambda compiled: {}),
@@ -153,7 +153,7 @@ def test_with_a_broken_extra(name, owner, part, broken, monkeypatch):
     assert doctor._state(EXTRAS[name], plain)[0] == "FAILED"
 
 
-@pytest.mark.skipif(not pairing.is_on("cpu"), reason="nothing is renumbered")
+@pytest.mark.skipif(not pairing.edits_executables("cpu"), reason="nothing is renumbered")
 def test_collectives_that_cannot_be_paired_are_an_error_and_no_hang(monkeypatch):
     monkeypatch.setattr(pairing, "collectives_in", lambda compiled: {"unknown": 1})
     compiled = jax.jit(abs).lower(1).compile()

@@ -76,7 +76,7 @@ RELIANT = {
         "legacy-semantics",
         lambda: jax.pmap(lambda _, pair: sum(pair), in_axes=(None, 0))(None, (X, X)),
     ),
-    "differing copies": ("legacy-semantics", lambda: output(out_axes=None) + output()),
+    "differing copies": ("legacy-semantics", lambda: output(out_axes=None)),
     "under jit": ("legacy-semantics", lambda: jax.jit(jax.pmap(plus_total, "i"))(X)),
 }
 
@@ -106,6 +106,15 @@ def test_a_reduction_is_refused_where_stock_jax_would_overflow():
         assert program(np.float32(2**15)).tolist() == [2**17] * 4 and events == []
         assert program(2.0**15).tolist() == [2**17] * 4
     assert ["weakly typed" in e.subject for e in events] == [True] * int(np.isinf(stock).any())
+
+
+def test_the_report_makes_no_transfer_of_its_own(installed):
+    rows, square, events = output(), jit_on("x"), []
+    first = jax.pmap(lambda x: lax.psum(x, "i"), "i", out_axes=None)
+    with _events.listening(events.append), jax.transfer_guard("disallow_explicit"):
+        jax.jit(jnp.negative, in_shardings=first(rows).sharding)(first(rows))
+        first(square(rows))
+    assert events == []
 
 
 def test_a_function_wrapped_for_each_call_before_the_block_is_still_seen():

@@ -159,6 +159,18 @@ def check_nesting_and_oversubscription():
         assert_close(f(mine(x)), mine(x[::-1] + x.mean(0)))
 
 
+def check_rows_take_turns_and_each_process_keeps_its_own_first_row():
+    def body(v):
+        sums = jnp.cumsum(v)
+        return lax.pmax(jnp.cumsum(sums + lax.psum(sums, "i")), "i"), sums
+
+    x = ramp(10, 3)
+    sums = x.cumsum(1)
+    top, first = pmap(body, "i", out_axes=None, rows_at_once=1)(mine(x))
+    assert_close(top, (sums + sums.sum(0)).cumsum(1).max(0))
+    assert_close([shard.data for shard in first.addressable_shards], [mine(sums)[0]] * 2)
+
+
 def check_compiled_functions_are_host_local():
     compiled = pmap(plus_total, "i").lower(jax.ShapeDtypeStruct((2,), np.float32)).compile()
     assert_close(compiled(compiled(mine(ramp(4)))), mine(ramp(4) + 60))

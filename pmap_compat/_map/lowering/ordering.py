@@ -30,7 +30,7 @@ class Chain:
     def __init__(self, mesh: Mesh) -> None:
         # A program that `pairing` edits must not be loaded from the persistent cache. With a
         # constant of its own, it cannot match an entry that the plain path has left there.
-        no_device = -2 if pairing.is_on("cpu") else -1
+        no_device = -2 if pairing.edits_executables("cpu") else -1
         # Both are true, but the compiler cannot know; `_passed` also waits for the last collective.
         self._true = self._passed = lax.axis_index(tuple(mesh.axis_names)) != no_device
         self._numbers = itertools.count()

@@ -27,7 +27,7 @@ Launch = Callable[..., Sequence[Value]]
 def compiling(body: Body) -> contextlib.AbstractContextManager[None]:
     """The context in which to compile `body`, so that `launcher` can take the result."""
     meets_others = device_choice.of(body).spans_processes and device_choice.communicates(body)
-    is_paired = meets_others and pairing.is_on(body.axis.platform)
+    is_paired = meets_others and pairing.edits_executables(body.axis.platform)
     return pairing.not_stored() if is_paired else contextlib.nullcontext()
 
 
