@@ -25,6 +25,7 @@ from pmap_compat._tools.compare.model import (
 from pmap_compat._tools.compare.summary import elements
 
 _GROWTH_IN_ONE_STEP = 100.0
+_ROUNDING = 1e-7  # the least that results are taken to have drifted
 
 _Leaf = tuple[FunctionKey, str]
 
@@ -101,9 +102,11 @@ class Drift:
             return math.inf  # Any data may follow from another move in a game.
         # An input that stayed exact while results drifted does not come from them: it is data.
         earlier = self._exact_at.get(leaf, _Levels())
-        level = max(now * (then <= DEFAULT_TOLERANCE) for now, then in zip(levels, earlier))
-        if _is_more_than_a_number(array):  # It may be a copy or an update of such a result.
-            level = max(level, self._by_shape[array.shape])
+        level = 0.0 if earlier.typical else max(levels.typical, _ROUNDING)
+        if _is_more_than_a_number(array):
+            level = max(level, self._by_shape[array.shape])  # It may be a copy of such a result.
+            if earlier.products <= DEFAULT_TOLERANCE:
+                level = max(level, levels.products)
         # The gaps between samples double, so each may grow an error as much as all before it did.
         return 10 * math.sqrt(level) if self._has_skipped_calls else _GROWTH_IN_ONE_STEP * level
 
@@ -111,9 +114,9 @@ class Drift:
         key, sizes = step.old.key, []
         for node, old, new in array_pairs(step.old.outputs, step.new.outputs):
             if epsilon(node.kind):
-                sizes.append(max(_distance(old, new), epsilon(node.kind)))
-                self._by_shape[old.shape] = max(self._by_shape[old.shape], sizes[-1])
-        self._typical = max(self._typical, statistics.median_low(sizes or [0.0]))
+                sizes.append(_distance(old, new))
+                self._by_shape[old.shape] = max(self._by_shape[old.shape], sizes[-1], _ROUNDING)
+        self._typical = max(self._typical, statistics.median_high(sizes or [0.0]))
         products = [_distance(old, new) for _, old, new in _products(step)]
         self._by_function[key] = max([self._by_function[key], *products])
         waiting = self._waiting[key]
