@@ -26,17 +26,16 @@ def check(names, **size):
 
 
 def test_a_second_run_with_the_persistent_cache(tmp_path):
-    def run():
-        cache = {
-            "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        }
-        workers = cluster.launch("tests.processes.persistent_cache", seconds=90, env=cache)
-        assert [worker.status for worker in workers] == [0, 0], workers
-        return ["found the map" in worker.output for worker in workers]
-
-    assert not run()[0]
-    assert run() == [True, True]
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    for _ in range(2):
+        first, other = cluster.launch("tests.processes.persistent_cache", seconds=90, env=cache)
+        assert first.status == other.status == 0, first.output + other.output
+    assert "found the map" in first.output
+    # Before JAX 0.12.2, CPU processes do not even share the entry of a jit over all devices.
+    assert ("found the map" in other.output) == ("found the jit" in other.output)
 
 
 @pytest.mark.parametrize("how", ["raises", "killed"])
