@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from pmap_compat._patch import install, uninstall
     from pmap_compat._roles.adapter import as_pmap
     from pmap_compat._roles.conversions import from_pmap_layout, to_pmap_layout
-    from pmap_compat._tools.migrate import MigrationPlan, plan_migration
-    from pmap_compat._tools.migrate.explain import explain
+    from pmap_compat._tools.migrate.one_call import explain, plan_migration
+    from pmap_compat._tools.migrate.plan import MigrationPlan
 
 __all__ = [
     "LegacyBehaviorError",
@@ -70,8 +70,8 @@ _EXPORTS = {
     "_events": ("LegacyBehaviorError", "strict"),
     "_roles.adapter": ("as_pmap",),
     "_roles.conversions": ("from_pmap_layout", "to_pmap_layout"),
-    "_tools.migrate.explain": ("explain",),
-    "_tools.migrate": ("MigrationPlan", "plan_migration"),
+    "_tools.migrate.one_call": ("explain", "plan_migration"),
+    "_tools.migrate.plan": ("MigrationPlan",),
     "_map": ("pmap",),
     "_map.function": ("PmapFunction",),
     "_patch": ("install", "uninstall"),

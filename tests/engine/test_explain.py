@@ -59,7 +59,7 @@ def test_donation_and_gradients_carry_over():
 
 
 @pytest.mark.parametrize("outer_name", ["i", "j", None])
-def test_a_nested_map_becomes_a_mesh_with_two_axes(outer_name):
+def test_a_nested_map_keeps_both_axes(outer_name):
     def inner(x, w):
         return x * w + lax.psum(x, "j") - (lax.pmax(x, "i") if outer_name == "i" else 0)
 
@@ -74,7 +74,9 @@ def test_an_axis_name_stays_text():
     def body(x):
         return lax.axis_index(name)
 
-    assert execute(explain(pmap(body, name), ramp(2)), body=body)["mesh"].axis_names == (name,)
+    line = explain(pmap(body, name), ramp(2)).splitlines()[-1]
+    names = execute(line, body=body, sharded=lambda fun, axis_name: axis_name)
+    assert names["body_sharded"] == name
 
 
 @pytest.mark.parametrize(

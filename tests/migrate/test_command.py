@@ -2,6 +2,7 @@
 
 import json
 import sys
+import textwrap
 
 import pytest
 
@@ -34,10 +35,15 @@ def test_an_endless_program_is_stopped_and_planned(tmp_path):
     document = json.loads((tmp_path / "p").read_text())
     assert document["stopped"] and "--stop-after 9 ended the program" in result.stderr
     (plan,) = document["functions"]
-    assert (plan["target"], plan["verified"], plan["calls"]) == ("jit", True, 3)
-    assert plan["roles"] == {"w": "replicated", "x": "batch", "result": "batch"}
-    assert "Take the pmap off `score`" in plan["source"]
-    assert [site.split(":")[1] for site in plan["call_sites"]] == ["7", "10", "11", "11"]
+    assert (plan["target"], plan["verified"], plan["calls"]) == ("shard_map", True, 9)
+    assert plan["roles"] == {"w": "replicated", "x": "batch", "result": "rows"}
+    assert plan["source"].endswith("= sharded(score, in_axes=(REPLICATED, BATCH))\n")
+    assert [site.partition("  -> ")[2] for site in plan["call_sites"]] == [
+        "w = replicate(np.ones(3))",
+        "scores = score(w, data)",
+        "best = scores.reshape(-1).max(), w, data.shape[0]",
+    ]
+    assert (tmp_path / "train.py").read_text() == textwrap.dedent(ENDLESS)
 
 
 def test_a_program_without_a_plan_fails(tmp_path):

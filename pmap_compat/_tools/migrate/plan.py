@@ -34,9 +34,10 @@ class MigrationPlan:
       source: The new code, in plain JAX; empty if there is none.
       defines: The name of the function that `source` defines.
       adapter: An `as_pmap` call through which unchanged callers can use that function, or None.
-      call_sites: The `file:line: code` of lines around the call that change, each with how.
+      call_sites: The `file:line: code` of lines around the call that change, and their new text.
       warnings: What deserves a look before the move.
-      verified: Whether `source` ran on the real inputs and gave the pmap's results.
+      verified: Whether the edited code ran and agreed: the whole program for the command,
+        and `source` on the one call for `plan_migration`.
       calls: On how many calls that was tried.
       problem: If it is not verified, why.
     """
@@ -66,7 +67,7 @@ class MigrationPlan:
         if self.target:
             yield from _paragraph(f"Target: {self.target}, because {'; '.join(self.reasons)}.")
         if self.verified:
-            yield f"  Verified: the source gave the pmap's results on {count(self.calls, 'call')}."
+            yield f"  Verified: the edited code ran, and agreed on {count(self.calls, 'call')}."
         else:
             yield from _paragraph(f"NOT VERIFIED: {self.problem}")
         for warning in self.warnings:

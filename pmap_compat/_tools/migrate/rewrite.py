@@ -1,65 +1,370 @@
-"""A function's own source, with its collectives taken out."""
+"""From a solution to the new contents of the project's files."""
 
 from __future__ import annotations
 
 import ast
-import inspect
-import textwrap
-import types
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
 
-from pmap_compat._tools.migrate.explain.survey import Collective
+from pmap_compat._tools.check.checker import analyse, fix
+from pmap_compat._tools.migrate import axes, helper, tidy
+from pmap_compat._tools.migrate.axes import BATCH, REPLICATED, ROWS
+from pmap_compat._tools.migrate.classes import Reader, Solution, is_decorator
+from pmap_compat._tools.migrate.editor import Editor
+from pmap_compat._tools.migrate.facts import Facts
+from pmap_compat._tools.migrate.helper import JIT
+from pmap_compat._tools.migrate.idioms import Idiom, without_first_size
+from pmap_compat._tools.migrate.plain_jit import REDUCTIONS
+from pmap_compat._tools.migrate.project import File, Project
+from pmap_compat._tools.migrate.uses import Use
+from pmap_compat._tools.source.errors import SourceError
+from pmap_compat._tools.source.saving import Change
+from pmap_compat._tools.source.text import Edit
+from pmap_compat._tools.source.tree import start
+from pmap_compat._tools.trace.flow import Token
 
-_REDUCTIONS = {"psum", "pmean", "pmax", "pmin"}  # Over the whole batch, each leaves its operand.
-_ATOMS = ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.Tuple, ast.List, ast.Dict
+# The helper's function that does what each of these did, leading axis and all.
+STAND_INS = {
+    **dict.fromkeys(("jax.pmap", "pmap_compat.pmap"), "sharded"),
+    **dict.fromkeys(("jax.device_put_sharded", "pmap_compat.device_put_sharded"), "stack_rows"),
+    **dict.fromkeys(
+        ("jax.device_put_replicated", "pmap_compat.device_put_replicated"), "copy_rows"
+    ),
+    "pmap_compat.replicate": "copy_rows",
+    "pmap_compat.unreplicate": "unreplicate",
+    "pmap_compat.shard": "split_rows",
+    "pmap_compat.unshard": "merge_rows",
+}
+_JIT_KEYWORDS = {"static_broadcasted_argnums": "static_argnums", "donate_argnums": "donate_argnums"}
+_IDLE_KEYWORDS = {"global_arg_shapes", "oversubscribe", "rows_at_once"}  # They change no result.
+# These copy a value to the host, or turn it into text.
+_CONSUMERS = {
+    "float",
+    "int",
+    "bool",
+    "print",
+    "str",
+    "jax.device_get",
+    "numpy.array",
+    "numpy.asarray",
+}
 
 
-def without_collectives(fun: Any, collectives: Sequence[Collective]) -> list[str]:
-    """The lines of its `def`, or none if they are not at hand or do not hold every collective."""
-    if not isinstance(fun, types.FunctionType) or hasattr(fun, "__wrapped__"):
-        return []
-    try:
-        lines, first = inspect.getsourcelines(fun)
-        text = textwrap.dedent("".join(lines))
-        (definition,) = ast.parse(text).body
-    except (OSError, SyntaxError, ValueError):
-        return []
-    inside = {(fun.__code__.co_filename, first + i) for i in range(len(lines))}
-    if not isinstance(definition, ast.FunctionDef) or any(c[1:] not in inside for c in collectives):
-        return []
-    wanted = {collective.line - first + 1 for collective in collectives}
-    data = text.encode()  # The parser counts columns in bytes.
-    starts = [0, 0]
-    for line in data.splitlines(keepends=True):
-        starts.append(starts[-1] + len(line))
+class Rewrite(NamedTuple):
+    target: str
+    solution: Solution | None  # None keeps every value as rows
+    changes: list[Change]
+    module: str  # the helper's
+    edits: dict[str, list[Edit]]  # by file, before tidying
+    edited: dict[ast.AST, set[Token]]  # each maker and reader that changed, with its values
 
-    def span(node: Any) -> tuple[int, int]:
-        return starts[node.lineno] + node.col_offset, starts[node.end_lineno] + node.end_col_offset
 
-    def is_reduction(node: Any) -> bool:
-        if not isinstance(node, ast.Call) or not node.args:
-            return False
-        is_listed = wanted.intersection(range(node.lineno, (node.end_lineno or 0) + 1))
-        return bool(is_listed) and ast.unparse(node.func).rpartition(".")[2] in _REDUCTIONS
+class Rewriter:
+    def __init__(
+        self,
+        project: Project,
+        facts: Facts,
+        loaded: dict[str, str],
+        solution: Solution | None,
+        target: str,
+    ) -> None:
+        """`loaded` has the module name of each file that the run loaded, the script first."""
+        self._project, self._facts, self._loaded = project, facts, loaded
+        self._solution, self._target = solution, target
+        self._path, self._module = _helper_place(project, loaded)
+        self._editors = {name: Editor(file, self._module) for name, file in project.files.items()}
+        self._done: set[ast.AST] = set()  # what an edit has replaced
+        self._edited: dict[ast.AST, set[Token]] = {}
 
-    edits, idle = [(0, starts[definition.lineno], b"")], []  # The decorators are the pmap.
-    node: Any
-    for node in ast.walk(definition):
-        if isinstance(node, ast.Assign) and is_reduction(call := node.value):
-            (start, end), operand = span(node), call.args[0]  # type: ignore[attr-defined]
-            before, after = (
-                data[starts[node.lineno] : start],
-                data[end : starts[(node.end_lineno or 0) + 1]],
+    def rewrite(self, old_defaults: list[str]) -> Rewrite:
+        if solution := self._solution:
+            for node, (idiom, leaves) in solution.classes.makers.items():
+                self._edit_maker(solution, node, idiom, leaves)
+            # Two of them may be one expression, which got there by different values.
+            for reader in {(r.node, r.operand): r for r in solution.classes.readers}.values():
+                self._edit_reader(solution, reader)
+            for site in solution.classes.inputs:
+                self._to_jit(site) if self._target == JIT else self._give_axes(solution, site)
+        for editor in self._editors.values():
+            self._swap_names(editor)
+        self._set_defaults(old_defaults)
+        edits = {name: editor.edits() for name, editor in self._editors.items()}
+        return Rewrite(
+            self._target, solution, self._changes(edits), self._module, edits, self._edited
+        )
+
+    def _changes(self, edits: dict[str, list[Edit]]) -> list[Change]:
+        files = self._project.files
+        contents = {name: files[name].document.edited(own) for name, own in edits.items() if own}
+        helpers = self._solution.classes.idioms.helpers if self._solution else set()
+        called = {t[1] for x in self._done for t in self._facts.functions(x) if t[0] == "code"}
+        called |= {f for f in helpers if any(f in ast.walk(outer) for outer in called)}
+        names = {getattr(function, "name", "") for function in called & helpers}
+        changes = []
+        for name, data in tidy.tidied(self._project, contents, names).items():
+            file = files[name]
+            data = fix(file.path, data, {"PM011", "PM012"}, file.context, unsafe=False)[0]
+            data = fix(file.path, data, {"PM005"}, file.context, unsafe=True)[0]
+            _refuse_leftovers(name, data)
+            if data != file.data:
+                changes.append(Change(file.path, file.data, data))
+        if used := {name for editor in self._editors.values() for name in editor.used}:
+            source = helper.helper_source(self._target, used | set(self._features()))
+            newline = self._editors[next(iter(self._loaded))].newline
+            changes.append(
+                Change(
+                    self._project.root / self._path, None, source.replace("\n", newline).encode()
+                )
             )
-            is_alone = not before.strip() and after.strip()[:1] in (b"", b"#")
-            if is_alone and [*map(ast.unparse, node.targets)] == [ast.unparse(operand)]:
-                idle.append(call)
-                edits.append((start - len(before), end + len(after), b""))
-        elif is_reduction(node) and node not in idle:
-            (start, end), (left, right) = span(node), span(node.args[0])
-            opening, closing = (b"", b"") if isinstance(node.args[0], _ATOMS) else (b"(", b")")
-            edits += [(start, left, opening), (right, end, closing)]
-    for start, end, replacement in sorted(edits, reverse=True):
-        data = data[:start] + replacement + data[end:]
-    return data.decode().rstrip().split("\n")
+        return changes
+
+    def _features(self) -> Iterator[str]:
+        """Which of the helper's optional lines the program may need."""
+        maps, files = self._facts.maps, self._project.files.values()
+        signatures = [signature for mapped in maps for signature, _ in mapped.traces]
+        pmaps = [
+            x.node
+            for file in files
+            for x in file.names.references({"jax.pmap", "pmap_compat.pmap"})
+        ]
+        is_unknown = any(x not in self._facts.ran and not isinstance(x, ast.alias) for x in pmaps)
+        is_crowded = any(signature.rows > self._facts.devices for signature in signatures)
+        if is_unknown or is_crowded or any(not mapped.traces or mapped.limit for mapped in maps):
+            yield "vmap"
+        if any("axis_size" in file.text.code for file in files):
+            yield "axis_size"
+        lowered = (
+            x.value for file in files for x in file.tree.all(ast.Attribute) if x.attr == "lower"
+        )
+        if any(token[0] == "map" for x in lowered for token in self._facts.tokens(x)):
+            yield "lower"
+
+    def _editor(self, node: ast.AST) -> Editor:
+        return self._editors[self._project.home(node).name]
+
+    def _reduce(self, node: ast.AST, operand: ast.AST, before: str = "", after: str = "") -> None:
+        self._done |= set(ast.walk(node)) - set(ast.walk(operand))
+        self._editor(node).reduce_to(node, operand, before, after)
+
+    def _edit_maker(self, solution: Solution, node: Any, idiom: Idiom, leaves: Any) -> None:
+        editor, roles = self._editor(node), solution.roles(leaves)
+        kinds = set(roles.values())
+        if kinds == {ROWS}:
+            return
+        self._edited[node] = set(leaves.values())
+        if not idiom.operands:  # as `jnp.zeros((n, 3))`
+            editor.replace(node.args[0], without_first_size(self._project, node.args[0]) or "")
+            self._reduce(node, node, f"{editor.helpers('replicate')}(", ")")
+        elif kinds == {BATCH} and self._target == JIT:
+            self._reduce(node, idiom.operands[0], f"{editor.helpers('shard')}(", ")")
+        elif kinds == {BATCH}:
+            self._reduce(node, idiom.operands[0])
+        else:
+            mixed = "" if kinds == {REPLICATED} else f", axes={editor.axes(axes.spelled(roles))}"
+            self._reduce(node, idiom.operands[0], f"{editor.helpers('replicate')}(", f"{mixed})")
+
+    def _edit_reader(self, solution: Solution, reader: Reader) -> None:
+        use, operand, node, leaves, _ = reader
+        editor, roles = self._editor(node), solution.roles(leaves)
+        if set(roles.values()) == {ROWS} or use is Use.REDUCES or operand in self._done:
+            return
+        self._edited[node] = set(leaves.values())
+        if use is Use.READS:
+            self._give_rows(editor, operand, operand)
+        elif use is Use.STACKS:
+            stack = editor.imported("flax.training.common_utils.stack_forest")
+            self._reduce(node, operand, f"{stack}({editor.imported('jax.device_get')}(", "))")
+        elif isinstance(getattr(node, "slice", None), ast.Tuple):
+            editor.drop_first_index(node)
+        else:
+            self._take_row(solution, reader, roles)
+
+    def _take_row(self, solution: Solution, reader: Reader, roles: axes.Roles) -> None:
+        _, operand, node, _, rows = reader
+        editor, idiom = self._editor(node), solution.classes.idioms.at(node)
+        before = after = ""
+        if len(set(roles.values())) > 1:
+            before, after = (
+                f"{editor.helpers('unreplicate')}(",
+                f", {editor.axes(axes.spelled(roles))})",
+            )
+        elif not (idiom and idiom.to_host) and self._may_outlive(solution, reader):
+            copy = editor.imported("jax.numpy.copy")
+            is_tree = set(roles) != {()} or not self._facts.is_bare(operand)
+            before, after = (
+                f"{editor.imported('jax.tree.map')}({copy}, " if is_tree else f"{copy}(",
+                ")",
+            )
+        if idiom and idiom.to_host:
+            before, after = f"{editor.imported('jax.device_get')}({before}", f"{after})"
+        for row in rows:
+            self._reduce(row, row.value)  # type: ignore[attr-defined]
+        if before or not rows:
+            self._reduce(operand if rows else node, operand, before, after)
+
+    def _may_outlive(self, solution: Solution, reader: Reader) -> bool:
+        """Whether a call may donate the value while the row, which was a copy, is still in use."""
+        leader = solution.classes.leader
+        donated = {
+            leader(("input", mapped.site, leaf.path))
+            for mapped in self._facts.maps
+            for signature, _ in mapped.traces
+            for leaf in signature.inputs
+            if leaf.path[0] == 0 and leaf.path[1] in signature.donated
+        }
+        if donated.isdisjoint(map(leader, reader.leaves.values())):
+            return False
+        file, node = self._project.home(reader.node), reader.node
+        while isinstance(parent := file.tree.parents[node], (ast.Attribute, ast.Subscript)):
+            node = parent
+        called = getattr(parent, "func", None)
+        name = called and (file.names.dotted(called) or getattr(called, "id", None))
+        is_consumed = name in _CONSUMERS or isinstance(parent, ast.FormattedValue)
+        is_converted = called is node and node.attr in ("item", "tolist")  # type: ignore[attr-defined]
+        return not (is_consumed or is_converted or _is_last_use(file, reader.operand))
+
+    def _give_rows(self, editor: Editor, node: ast.AST, operand: ast.AST) -> None:
+        if self._target == JIT:
+            self._reduce(node, operand, f"{editor.helpers('copy_rows')}(", ")")
+        else:
+            ending = f", axes={editor.helpers(ROWS)})"
+            self._reduce(node, operand, f"{editor.helpers('replicate')}(", ending)
+
+    def _give_axes(self, solution: Solution, site: Any) -> None:
+        values = {}
+        for name, roles in zip(("in_axes", "out_axes"), site_roles(solution, self._facts, site)):
+            ports = (solution.classes.inputs if name == "in_axes" else solution.classes.outputs)[
+                site
+            ]
+            if set(solution.roles(ports).values()) - {ROWS}:
+                values[name] = self._editor(site).axes(axes.spelled(roles))
+        if not values:
+            return
+        editor = self._editor(site)
+        is_partial = self._project.dotted(getattr(site, "func", site)) == "functools.partial"
+        if is_partial or not is_decorator(self._project, site):
+            editor.set_keywords(site, values)
+        else:
+            keywords = "".join(f", {name}={value}" for name, value in values.items())
+            editor.reduce_to(site, site, f"{editor.imported('functools.partial')}(", f"{keywords})")
+
+    def _to_jit(self, site: Any) -> None:
+        editor, text = self._editor(site), self._project.home(site).text
+        jit, keywords = editor.imported("jax.jit"), getattr(site, "keywords", [])
+        kept = [
+            f", {_JIT_KEYWORDS[k.arg]}={text.of(k.value)}"
+            for k in keywords
+            if k.arg in _JIT_KEYWORDS
+        ]
+        if not is_decorator(self._project, site):
+            self._reduce(site, site.args[0], f"{jit}(", f"{''.join(kept)})")
+        else:
+            self._done |= set(ast.walk(site))
+            editor.replace(site, f"{text.of(site.func)}({jit}{''.join(kept)})" if kept else jit)
+
+    def _swap_names(self, editor: Editor) -> None:
+        file = editor.file
+        for call in file.names.calls(REDUCTIONS) if self._target == JIT else ():
+            self._reduce(call, call.args[0])
+        for call in file.names.calls({"pmap_compat.install"}):
+            if isinstance(statement := file.tree.parents[call], ast.Expr):
+                editor.remove(statement)
+        others = [
+            x
+            for x in (*self._project.files.values(), *self._project.importers.values())
+            if x is not file
+        ]
+        for node, name, _ in file.names.references(STAND_INS):
+            stand_in, call = STAND_INS[name], file.tree.call_of(node)
+            if isinstance(node, ast.alias):
+                alias = node.asname or node.name
+                if any(tidy.imports_from(other, file.stem, alias) for other in others):
+                    editor.export(stand_in, alias)
+            elif node in self._done:
+                continue
+            elif stand_in == "copy_rows" and call:
+                editor.replace(node, editor.helpers("replicate"))
+                editor.set_keywords(call, {"axes": editor.helpers(ROWS)})
+            else:
+                editor.replace(node, editor.helpers(stand_in))
+                user = file.tree.parents[node]  # its call, or a `partial` of it
+                for keyword in getattr(user, "keywords", ()):
+                    if keyword.arg in _IDLE_KEYWORDS:
+                        editor.drop_keyword(user, keyword)  # type: ignore[arg-type]
+
+    def _set_defaults(self, options: list[str]) -> None:
+        """They go into the script, and into any module that draws numbers as it is imported."""
+        for number, name in enumerate(self._loaded):
+            editor = self._editors[name]
+            names, scopes = editor.file.names, editor.file.scopes
+            calls = (x for x in editor.file.tree.all(ast.Call) if scopes.function_of(x) is None)
+            if number == 0 or any((names.callee(x) or "").startswith("jax.random.") for x in calls):
+                for option in options:
+                    editor.settings.append(
+                        f'{editor.imported("jax.config.update")}("{option}", False)'
+                    )
+
+
+def site_roles(solution: Solution, facts: Facts, site: ast.AST | None) -> list[dict[Any, str]]:
+    """The roles of a map's positional arguments, and of its result, by path."""
+    signatures = [s for mapped in facts.maps if mapped.site is site for s, _ in mapped.traces]
+    found = []
+    for side, ports in enumerate((solution.classes.inputs[site], solution.classes.outputs[site])):
+        leaves = [leaf for s in signatures for leaf in (s.inputs, s.outputs)[side]]
+        own = {leaf.path: axes.of_axis(leaf.axis) for leaf in leaves if leaf.axis != 0}
+        found.append({path: own.get(path, role) for path, role in solution.roles(ports).items()})
+    return [{path[1:]: role for path, role in found[0].items() if path[0] == 0}, found[1]]
+
+
+def _is_last_use(file: File, operand: Any) -> bool:
+    """Whether it is a variable of this function that no code reads afterwards."""
+    while isinstance(operand, (ast.Attribute, ast.Subscript)):
+        operand = operand.value
+    if not isinstance(operand, ast.Name):
+        return False
+    scopes, scope = file.scopes, file.scopes.scope_of(operand)
+    is_repeated = any(isinstance(x, (ast.For, ast.While)) for _, x in file.tree.ancestry(operand))
+    is_own = all(isinstance(x, ast.Name) for x in scopes.reaching(operand))
+    uses = [x for x in scopes.loads[operand.id] if scopes.owner(x.id, x) is scope]
+    is_last = all(scopes.scope_of(x) is scope and start(x) <= start(operand) for x in uses)
+    return is_own and is_last and operand in uses and not is_repeated
+
+
+def _helper_place(project: Project, loaded: dict[str, str]) -> tuple[PurePosixPath, str]:
+    """Beside the script; or in the package, if all the code that uses JAX lies in one."""
+    script, script_module = next(iter(loaded.items()))
+    users = {
+        name: module for name, module in loaded.items() if "jax" in project.files[name].imports()
+    }
+    homes = {_home(name, module) for name, module in users.items()}
+    folder, package = homes.pop() if len(homes) == 1 else _home(script, script_module)
+    if not package:
+        folder = _home(script, script_module)[0]
+    texts = [file.text.code for file in project.files.values()]
+    for word in (f"{helper.MODULE}{n if n > 1 else ''}" for n in itertools.count(1)):
+        is_bound = any(word in file.scopes.binders for file in project.files.values())
+        is_taken = any((project.root / folder / x).exists() for x in (word, f"{word}.py"))
+        if not (is_bound or is_taken or any(f"from {word} " in text for text in texts)):
+            break
+    return folder / f"{word}.py", f"{package}.{word}" if package else word
+
+
+def _home(name: str, module: str) -> tuple[PurePosixPath, str]:
+    """The folder and the name of a module's top package; for a module in none, its folder."""
+    path, words = PurePosixPath(name), module.split(".")
+    words += ["__init__"] * (path.stem == "__init__")
+    return (path.parents[len(words) - 2], words[0]) if len(words) > 1 else (path.parent, "")
+
+
+def _refuse_leftovers(name: str, data: bytes) -> None:
+    module = analyse(data)
+    for alias in module.tree.all(ast.alias):
+        if (dotted := module.names.imported(alias)).partition(".")[0] == "pmap_compat":
+            uses = module.scopes.loads.get(alias.asname or alias.name.partition(".")[0], [alias])
+            used = module.names.dotted(module.tree.parents[uses[0]]) or dotted
+            raise SourceError(
+                f"{name} uses {used}, which has no counterpart in plain JAX. Remove that use, and "
+                "run the command again"
+            )

@@ -1,128 +1,136 @@
-"""Plan from the first calls of each pmapped function, and hand the plans to the launcher."""
+"""The part of `migrate` that lives in the program's processes. Importing it imports no jax.
+
+In both runs it notes what the program prints and what each map returns. In the first it also
+follows the arrays through the project's code, and reads the trace of each map.
+"""
 
 from __future__ import annotations
 
-import dataclasses
+import ast
+import functools
 import json
 import os
 import sys
 import threading
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from types import CodeType
 from typing import Any
 
-import jax
+from pmap_compat._import_hook import after_import
+from pmap_compat._observers import Observer
+from pmap_compat._older.behaviours import SWITCHED_ON
+from pmap_compat._tools.trace import effects, probes, tap
+from pmap_compat._tools.trace.flow import FlowListener
+from pmap_compat._tools.trace.identity import identify
+from pmap_compat._tools.trace.spool import Journal, Spool
 
-from pmap_compat._observers import Map
-from pmap_compat._tools.migrate.explain.survey import split_arguments
-from pmap_compat._tools.migrate.plan import MigrationPlan
-from pmap_compat._tools.migrate.planner import Planner, empty_plan
-from pmap_compat._tools.trace.identity import identify, is_alike
-from pmap_compat._tools.trace.spool import Spool
-from pmap_compat._tools.trace.top_level import TopLevel
-
-_MOST_VARIANTS = 8  # for one line: a factory's maps, or calls with other shapes or static values
-_GRACE_SECONDS = 30
-_TRACED = (
-    "it was called only under jit, grad or another transformation, where it has no values. Call "
-    "pmap_compat.plan_migration on it with real arguments."
-)
+_processes: list[Process] = []
 
 
-@dataclasses.dataclass
-class _Variant:
-    map: Map
-    signature: Any
-    planner: Planner | None  # dropped with its samples once it has seen enough
-    calls: int = 0
-    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+def start(spool: Spool, settings: dict[str, Any], undo: ExitStack) -> None:
+    _processes.append(Process(spool, settings, undo))
 
 
-class Watcher:
-    def __init__(self, spool: Spool, settings: dict[str, Any]) -> None:
-        self._spool, self._file = spool, spool.new_file(".plans")
-        self._wanted, self._stop_after = settings["calls"], settings["stop_after"]
-        self._directory = settings["directory"]
-        self._top_level = TopLevel()
-        self._variants: dict[Hashable, list[_Variant]] = defaultdict(list)
-        self._counts: Counter[Hashable] = Counter()
-        self._noted: set[Hashable] = set()
+def observer(spool: Spool, settings: dict[str, Any]) -> Observer:
+    from pmap_compat._tools.migrate.calls import CallWatcher
 
-    def __call__(self, map: Map, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._top_level.inside_call or "in_roles" in map.options:  # `as_pmap` has moved already
-            return proceed(*args, **kwargs)
-        line = identify(map.fun), map.site
-        if self._top_level.is_traced():
-            self._note(line, "traced", map, _TRACED)
-            with self._top_level.call():
-                return proceed(*args, **kwargs)
-        variant = None
-        with self._spool.guard(f"watch a call of {line[0].name}"):
-            variant = self._variant(line, map, args, kwargs)
-        with self._top_level.call():
-            result = self._call(variant, proceed, args, kwargs)
-        self._counts[line] += 1
-        if self._counts[line] == self._stop_after:
-            self._stop(result)
-        return result
+    _processes[-1].calls = calls = CallWatcher(_processes[-1])
+    return calls
 
-    def _variant(self, line: Hashable, map: Map, args: Any, kwargs: Any) -> _Variant | None:
-        dynamic, statics = split_arguments(map, args, kwargs)
-        leaves, structure = jax.tree.flatten(dynamic)
-        shapes = [getattr(leaf, "shape", ()) for leaf in leaves]
-        # An unhashable static value is the call's own error, or a compiled call left them out.
-        signature = (
-            structure,
-            shapes,
-            [x if isinstance(x, Hashable) else None for x in statics.values()],
+
+class Process:
+    def __init__(self, spool: Spool, settings: dict[str, Any], undo: ExitStack) -> None:
+        self.spool, self.settings = spool, settings
+        self.flow = FlowListener() if settings["follows_flow"] else None
+        self.calls: Any = None
+        self.lock = threading.RLock()
+        self._journals: dict[int, Journal] = {}
+        self._offsets: dict[str, int] = {}
+        self._nodes = 0
+        self._root, self._copy = (settings[key] + os.sep for key in ("root", "copy"))
+        self._sources = frozenset(settings["sources"])
+        self._started = time.time()
+
+        sys.path[:] = map(self._in_copy, sys.path)  # as after `pip install -e .`
+        probes.load_with(self._compile)
+        effects.copy_output(functools.partial(self.add, "printed"), self._copy)
+        effects.fix_chance()
+        effects.guard_files(
+            (self._copy, f"{spool.folder}{os.sep}"),
+            lambda: spool.new_file(".backup"),
+            lambda path, backup: self.add("changed", path, backup, time.time_ns()),
         )
-        known = self._variants[line]
-        for variant in known:
-            if is_alike(variant.map, map) and variant.signature == signature:
-                return variant
-        if len(known) == _MOST_VARIANTS:
-            problem = (
-                f"it has more than {_MOST_VARIANTS} variants, and the later ones were not watched."
-            )
-            self._note(line, "more", map, problem)
+        earlier = json.loads(Path(settings["clocks"]).read_text()).get(repr(sys.argv), {})
+        readings = effects.fix_clocks(self._copy, earlier)
+        self._finish = functools.partial(self._hand_over, repr(sys.argv), readings)
+        undo.callback(self._finish)
+        if self.flow:
+            vars(sys.modules["builtins"])[probes.LISTENER] = self.flow
+        if helper := settings["helper"]:
+            after_import(helper, lambda: _observe_sharded(sys.modules[helper]))
+        if functions := settings["jitted"]:
+            after_import("jax", lambda: self._observe_jit(functions))
+
+    def journal(self) -> Journal:
+        if os.getpid() not in self._journals:
+            self._journals[os.getpid()] = Journal(self.spool)
+        return self._journals[os.getpid()]
+
+    def add(self, kind: str, *fields: Any) -> None:
+        with self.lock, self.spool.guard("hand over what the program did"):
+            self.journal().add([kind, [self._started, os.getpid()], *fields])
+
+    def _in_copy(self, path: str) -> str:
+        is_ours = os.path.isabs(path) and f"{path}{os.sep}".startswith(self._root)
+        is_installed = "site-packages" in path or path.startswith(sys.prefix + os.sep)
+        return self._copy + path[len(self._root) :] if is_ours and not is_installed else path
+
+    def _compile(self, module: str, path: str) -> CodeType | None:
+        path = self._in_copy(os.path.abspath(path))
+        name = Path(path.removeprefix(self._copy)).as_posix()
+        if name not in self._sources:
             return None
-        known.append(_Variant(map, signature, Planner(map, self._directory)))
-        return known[-1]
+        self.add("loaded", name, module)
+        data = Path(path).read_bytes()
+        if self.flow is None or b"numba" in data:  # Numba would have to compile the probes.
+            return compile(data, path, "exec", dont_inherit=True)
+        with self.lock:
+            tree = ast.parse(data, path)
+            if name not in self._offsets:
+                self._offsets[name] = self._nodes
+                self._nodes += sum(1 for _ in ast.walk(tree))
+            self.flow.modules.update((module, "__main__"))
+            return probes.with_probes(tree, path, self._offsets[name])
 
-    def _call(
-        self, variant: _Variant | None, proceed: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
-        if variant is not None and variant.planner is not None:
-            with variant.lock:
-                if (planner := variant.planner) is not None:
-                    try:
-                        result = planner.watch(proceed, args, kwargs)
-                    except BaseException:  # The call is at fault, so it says nothing for the plan.
-                        planner.has_given_up = False
-                        raise
-                    variant.calls += 1
-                    if variant.calls == self._wanted or planner.has_given_up:
-                        variant.planner = None
-                    self._write(str(id(variant)), planner.plan)
-                    return result
-        return proceed(*args, **kwargs)
+    def _observe_jit(self, functions: list[str]) -> None:
+        jax: Any = sys.modules["jax"]
+        stock, observed = jax.jit, tap.observed(jax.jit)
 
-    def _note(self, line: Hashable, kind: str, map: Map, problem: str) -> None:
-        if (line, kind) not in self._noted:
-            self._noted.add((line, kind))
-            self._write(f"{kind} {len(self._noted)}", empty_plan(map, self._directory, problem))
+        @functools.wraps(stock)
+        def jit(*args: Any, **kwargs: Any) -> Any:
+            is_ours = sys._getframe(1).f_code.co_filename.startswith(self._copy)
+            has_moved = is_ours and args and identify(args[0]).name in functions
+            return (observed if has_moved else stock)(*args, **kwargs)
 
-    def _write(self, key: str, plan: MigrationPlan) -> None:
-        with self._spool.guard("hand over a plan"), self._file.open("ab", buffering=0) as file:
-            file.write(f"{json.dumps([key, dataclasses.asdict(plan)])}\n".encode())
+        jax.jit = jit
 
-    def _stop(self, result: Any) -> None:
-        jax.block_until_ready(result)  # Other processes may be waiting in its collectives.
-        with self._spool.guard("say that the program was stopped"):
-            self._spool.new_file(".stopped").touch()
-        sys.stdout.flush()
-        # SystemExit alone would leave a data loader's threads running, or end only this thread.
-        timer = threading.Timer(_GRACE_SECONDS, os._exit, [0])
-        timer.daemon = True
-        timer.start()
-        raise SystemExit(0)
+    def leave(self) -> None:
+        """End the process at once, whatever its threads are doing."""
+        self._finish()
+        os._exit(0)
+
+    def _hand_over(self, program: str, readings: dict[str, list[float]]) -> None:
+        self.add("clocks", program, readings)
+        if self.flow:
+            with self.spool.guard("hand over what was seen"):
+                facts = {**self.flow.facts(), "files": self._offsets, "maps": [], "devices": 0}
+                values = getattr(getattr(sys.modules.get("jax"), "config", None), "values", {})
+                facts["old_defaults"] = [name for name in SWITCHED_ON if values.get(name) is False]
+                self.add("facts", facts | (self.calls.facts() if self.calls else {}))
+
+
+def _observe_sharded(helper: Any) -> None:
+    if hasattr(helper, "sharded"):
+        helper.sharded = tap.observed(helper.sharded)

@@ -1,0 +1,185 @@
+"""The observer of map calls, in both runs of `migrate`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from pmap_compat import _events
+from pmap_compat._observers import Map
+from pmap_compat._tools.compare.comparator import unequal_row
+from pmap_compat._tools.migrate import body, whole_batch
+from pmap_compat._tools.migrate.facts import Signature, WholeBatch
+from pmap_compat._tools.migrate.watcher import Process
+from pmap_compat._tools.trace import effects
+from pmap_compat._tools.trace.flow import FlowListener
+from pmap_compat._tools.trace.identity import identify
+from pmap_compat._tools.trace.reading import to_host
+from pmap_compat._tools.trace.top_level import TopLevel
+
+_GRACE_SECONDS = 30
+_MOST_TRACES = 16  # for one place: a factory's maps, or calls with other shapes or static values
+# How many elements of a result are kept along each axis: in early calls, and in most later ones.
+_FINE, _COARSE = 64, 4
+
+TRACED = "it is called under jit, grad or another transformation, where it has no values"
+INNER = "it runs inside another map"
+
+
+@dataclasses.dataclass
+class _Trace:
+    signature: Signature
+    judge: Callable[[], WholeBatch]
+
+
+@dataclasses.dataclass
+class _Place:
+    """What is known of the maps that one place made for one function."""
+
+    description: dict[str, Any]
+    traces: dict[Hashable, _Trace] = dataclasses.field(default_factory=dict)
+    inputs: set[Any] = dataclasses.field(default_factory=set)
+    limit: str | None = None
+    calls: int = 0
+
+
+class CallWatcher:
+    def __init__(self, process: Process) -> None:
+        self._process, self._settings = process, process.settings
+        self._top_level = TopLevel()
+        self._running = threading.local()
+        self._places: dict[Hashable, _Place] = {}
+        self._counts: Counter[str] = Counter()
+        self._attached = 0
+
+    def __call__(self, map: Map, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        flow = self._process.flow
+        if "in_roles" in map.options:  # `as_pmap` has moved already
+            return proceed(*args, **kwargs)
+        if self._top_level.inside_call or self._top_level.is_traced():
+            running = getattr(self._running, "map", None) if self._top_level.inside_call else None
+            if flow and map is not running:  # It is the same map under `jit(pmap(f))`.
+                self._place(flow, map).limit = INNER if running else TRACED
+            return proceed(*args, **kwargs)
+        self._running.map = map
+        with self._top_level.call():
+            if flow:
+                result = self._follow(flow, map, lambda: proceed(*args, **kwargs), args, kwargs)
+            else:
+                result = proceed(*args, **kwargs)
+        name = identify(map.fun).name
+        with self._process.lock, self._process.spool.guard(f"note the result of {name}"):
+            self._counts[name] += 1
+            self._keep(name, result)
+        if self._counts[name] == self._settings["stop_after"]:
+            self._stop()
+        return result
+
+    def _place(self, flow: FlowListener, map: Map) -> _Place:
+        site, function = flow.site_of(map), identify(map.fun)
+        if (key := (site, function, map.site)) not in self._places:
+            self._places[key] = _Place({"site": site, "description": body.description(map)})
+        return self._places[key]
+
+    def _follow(
+        self, flow: FlowListener, map: Map, call: Callable[[], Any], args: Any, kwargs: Any
+    ) -> Any:
+        place, site = self._place(flow, map), flow.site_of(map)
+        place.calls += 1
+        static = map.options.get("static_broadcasted_argnums", ())
+        leaves = jax.tree.leaves(([x for i, x in enumerate(args) if i not in static], kwargs))
+        tokens = [flow.token_of(leaf) for leaf in leaves]
+        # The call may donate them. Later calls are not read, since the answer is only a guess.
+        differing = _differing(leaves) if place.calls <= _MOST_TRACES else []
+        result = flow.tracing(site, call)
+        try:
+            with self._muted():
+                signature = self._signature(place, map, args, kwargs, result, differing)
+        except Exception as error:
+            place.limit = f"its trace could not be read ({str(error).partition(chr(10))[0]})"
+            return result
+        place.inputs.update(zip((leaf.path for leaf in signature.inputs), tokens))
+        for leaf, value in zip(signature.outputs, jax.tree.leaves(result)):
+            flow.give(value, ("result", site, leaf.path))
+        return result
+
+    def _signature(
+        self, place: _Place, map: Map, args: Any, kwargs: Any, result: Any, differing: list[int]
+    ) -> Signature:
+        row, trace = body.traced(map, args, kwargs)
+        if trace.body not in place.traces:
+            if len(place.traces) == _MOST_TRACES:
+                raise ValueError(f"it was traced more than {_MOST_TRACES} times")
+
+            def judge() -> WholeBatch:
+                return whole_batch.judge(
+                    trace.body, *whole_batch.find_batch(row, trace.body, differing)
+                )
+
+            place.traces[trace.body] = _Trace(body.signature(row, trace, result), judge)
+            row.arguments.leaves = []  # The program must be able to free them.
+            row.arguments.tree = (), {}
+        return place.traces[trace.body].signature
+
+    @contextlib.contextmanager
+    def _muted(self) -> Iterator[None]:
+        """Tracing a function again is no call of the program's, and must not print again."""
+        with _events.muted(), effects.silenced(), self._top_level.call():
+            yield
+
+    def _keep(self, name: str, result: Any) -> None:
+        count = self._counts[name]
+        most = _FINE if count <= self._settings["calls"] or not count & (count - 1) else _COARSE
+        leaves = []
+        for path, leaf in jax.tree_util.tree_leaves_with_path(result):
+            if (found := to_host(leaf)) is not None:
+                dtype, whole = found
+                kept = whole[tuple(slice(None, None, -(-n // most) or 1) for n in whole.shape)]
+                self._process.journal().attach(kept.tobytes())
+                storage = kept.dtype.str, kept.shape, self._attached
+                leaves.append([jax.tree_util.keystr(path), dtype, whole.shape, *storage])
+                self._attached += kept.nbytes
+        self._process.add("call", jax.process_index(), name, leaves)
+
+    def _stop(self) -> None:
+        self._process.add("stopped")
+        sys.stdout.flush()
+        # SystemExit alone would leave a data loader's threads running, or end only this thread.
+        timer = threading.Timer(_GRACE_SECONDS, self._process.leave)
+        timer.daemon = True
+        timer.start()
+        raise SystemExit(0)
+
+    def facts(self) -> dict[str, Any]:
+        """The program has ended, so tracing its functions again can no longer disturb it."""
+        maps = []
+        for place in list(self._places.values()):
+            with self._muted():
+                traces = [(x.signature, _verdict(x)) for x in place.traces.values()]
+            fields = {"inputs": list(place.inputs), "limit": place.limit, "calls": place.calls}
+            maps.append({**place.description, **fields, "traces": traces})
+        return {"maps": maps, "devices": jax.local_device_count()}
+
+
+def _verdict(trace: _Trace) -> WholeBatch | None:
+    """None where it is plain without a second trace that the devices act on their own."""
+    signature = trace.signature
+    if signature.rows == 1 or any(-1 in sources for sources in signature.sources):
+        return None
+    try:
+        return trace.judge()
+    except Exception as error:
+        return WholeBatch(f"its body could not be analysed ({type(error).__name__})", [], [])
+
+
+def _differing(leaves: list[Any]) -> list[int]:
+    found = (to_host(leaf) for leaf in leaves)
+    return [i for i, x in enumerate(found) if x and np.ndim(x[1]) and unequal_row(x[1])]

@@ -1,0 +1,116 @@
+"""The Python files of the user's project, as they were when the command began."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from pmap_compat._tools.check.analysis.context import Context
+from pmap_compat._tools.check.analysis.module import Module
+from pmap_compat._tools.source.documents import storage
+from pmap_compat._tools.source.documents.discovery import source_files
+from pmap_compat._tools.source.documents.python_file import PythonFile
+from pmap_compat._tools.source.errors import SourceError
+from pmap_compat._tools.source.reexports import Reexports
+from pmap_compat._tools.source.text import parse
+
+
+class File(Module):
+    def __init__(self, path: Path, name: str, data: bytes, reexports: Reexports) -> None:
+        self.path, self.name, self.data = path, name, data
+        self.stem = _module_word(name)
+        self.document = PythonFile(data)
+        context = Context(in_jax=functools.partial(reexports.in_jax, path.parent))
+        super().__init__(self.document.text, parse(self.document.text.code), context)
+
+    def imports(self) -> set[str]:
+        """Every word of its imports, among which are the names of the modules that it needs."""
+        modules = (node.module or "" for node in self.tree.all(ast.ImportFrom))
+        dotted = [*modules, *(alias.name for alias in self.tree.all(ast.alias))]
+        return {word for name in dotted for word in name.split(".")}
+
+
+class Project:
+    """Files are named by their path below `root`, and parsed only if they belong to the program."""
+
+    def __init__(self, root: Path, script: Path | None = None) -> None:
+        self.root = root
+        paths = [*source_files(root, lambda _: False, lambda _: None), *filter(None, [script])]
+        self.sources: dict[str, bytes] = {}
+        for path in paths:
+            is_own = Path(os.path.realpath(path)).is_relative_to(root)
+            if is_own and not storage.is_notebook(path):
+                with contextlib.suppress(SourceError):  # The program cannot import it either.
+                    self.sources[path.relative_to(root).as_posix()] = storage.read(path)
+        self.files: dict[str, File] = {}  # those of the program
+        self.importers: dict[str, File] = {}  # others, such as its tests, that import from those
+        self._homes: dict[ast.AST, File] = {}
+        self._reexports = Reexports()
+
+    def numbered(self, offsets: dict[str, int]) -> dict[int | None, ast.AST]:
+        """The nodes of the files that a process loaded, by the numbers that it gave them."""
+        return {
+            offset + i: node
+            for name, offset in offsets.items()
+            for i, node in enumerate(ast.walk(self.add(name).tree.root))
+        }
+
+    def add(self, name: str) -> File:
+        if name not in self.files:
+            self.files[name] = self._parsed(name)
+        return self.files[name]
+
+    def complete(self) -> None:
+        """Add the files that the program may import later, and find those that import its own."""
+        pending = list(self.files.values())
+        for file in pending:
+            wanted = file.imports()
+            names = [name for name in self.sources if _module_word(name) in wanted]
+            for found in self._readable(name for name in names if name not in self.files):
+                self.files[found.name] = found
+                pending.append(found)
+        words = {_module_word(name) for name in self.files}
+        mention = re.compile("|".join(map(re.escape, words)).encode())
+        others = (
+            n for n, data in self.sources.items() if n not in self.files and mention.search(data)
+        )
+        self.importers = {f.name: f for f in self._readable(others) if f.imports() & words}
+
+    def home(self, node: ast.AST) -> File:
+        return self._homes[node]
+
+    def parent(self, node: ast.AST) -> ast.AST:
+        return self._homes[node].tree.parents[node]
+
+    def dotted(self, node: ast.AST) -> str:
+        """The imported name that `node` stands for, or ""."""
+        return self._homes[node].names.dotted(node) or ""
+
+    def place(self, node: ast.AST) -> str:
+        return f"{self._homes[node].name}:{node.lineno}"  # type: ignore[attr-defined]
+
+    def quote(self, node: ast.AST) -> str:
+        """`file:line: code`."""
+        text = self._homes[node].text
+        start = text.line_start(text.start(node))
+        return f"{self.place(node)}: {text.code[start : text.line_end(start)[0]].strip()}"
+
+    def _readable(self, names: Iterable[str]) -> Iterator[File]:
+        for name in list(names):
+            with contextlib.suppress(SourceError):  # It cannot be imported.
+                yield self._parsed(name)
+
+    def _parsed(self, name: str) -> File:
+        file = File(self.root / name, name, self.sources[name], self._reexports)
+        self._homes.update(dict.fromkeys([file.tree.root, *file.tree.parents], file))
+        return file
+
+
+def _module_word(name: str) -> str:
+    path = Path(name)
+    return path.parent.name if path.stem == "__init__" else path.stem
