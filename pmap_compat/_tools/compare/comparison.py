@@ -44,6 +44,10 @@ class Divergence:
     sides: tuple[Exchange, Exchange] | None = None
     is_isolated: bool = False
 
+    @property
+    def has_other_arguments(self) -> bool:
+        return _differ_in_form(self.inputs)
+
 
 @dataclass
 class Comparison:
@@ -73,7 +77,7 @@ def compare(parts: Sequence[Recording], run: Recording, terms: Terms) -> Compari
     baseline, run = alignment.align(parts, run, terms.ignore)
     found = _compare(baseline, run, terms)
     wrong = [leaf for entry in found.divergences for leaf in entry.inputs + entry.outputs]
-    if found.problems or not wrong or any(leaf.kind != "values" for leaf in wrong):
+    if found.problems or not wrong or _differ_in_form(wrong):
         return found
 
     def passes(value: float) -> bool:
@@ -232,7 +236,8 @@ class _Judge:
         live = list(differences(old.outputs, new.outputs, self._tolerance))
         sides = Exchange(old.inputs, old.outputs), Exchange(new.inputs, new.outputs)
         outputs, is_judged = [], True
-        if checked := self._check(old, new):
+        checked = None if _differ_in_form(inputs) else self._check(old, new)
+        if checked:
             outputs, is_judged = self._on_equal_inputs(old.function, *checked)
             self._swamped[old.key] += not is_judged
             if outputs:
@@ -274,6 +279,10 @@ class _Judge:
     def _rows_apart(self, call: SampledCall, old: Nodes, new: Nodes) -> list[Difference]:
         found = rows_apart(old, new, {}) if self._tolerance.atol is None else ()
         return [entry for entry in found if entry.path not in self._ever_unequal[call.key]]
+
+
+def _differ_in_form(found: list[Difference]) -> bool:
+    return any(entry.kind != "values" for entry in found)
 
 
 def _merged(apart: list[Difference], others: list[Difference]) -> list[Difference]:

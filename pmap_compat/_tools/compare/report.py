@@ -146,7 +146,7 @@ def _heading(entry: Divergence, clustered: bool) -> str:
     place = f" ({entry.call.definition})" if entry.call else ""
     process = f" in process {entry.process}" if clustered else ""
     outcome = {"different": "differs", "missing": "never came", "new": "is new"}[entry.kind]
-    if any(difference.kind != "values" for difference in entry.inputs):
+    if entry.has_other_arguments:
         outcome = "ran with other arguments"
     return f"{entry.function}{place}, call {entry.number}{process} {outcome}"
 
