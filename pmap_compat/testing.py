@@ -10,7 +10,7 @@ import numpy as np
 from pmap_compat._tools.compare.capture import capture, describe, walk
 from pmap_compat._tools.compare.comparator import unequal_row
 from pmap_compat._tools.compare.leaves import Difference, differences
-from pmap_compat._tools.compare.model import Node, Tolerance
+from pmap_compat._tools.compare.model import Nodes, Tolerance
 from pmap_compat._tools.compare.report import difference_lines
 from pmap_compat._tools.trace.reading import to_host
 
@@ -129,7 +129,7 @@ def _tolerance(rtol: float, atol: float | None) -> Tolerance:
     return Tolerance(rtol, atol)
 
 
-def _snapshot(tree: Any) -> tuple[Node, ...]:
+def _snapshot(tree: Any) -> Nodes:
     nodes = capture(tree, "result")
     arrays = {node.path for node in nodes if node.array is not None}
     for path, leaf, is_leaf in walk(tree, "result"):
@@ -147,9 +147,7 @@ def _unequal_row(path: str, rows: np.ndarray, tolerance: Tolerance) -> list[Diff
     return [Difference(path, "values", f"row {found[0]} differs from row 0: {found[1]}")]
 
 
-def _check(
-    expected: Sequence[Node], actual: Sequence[Node], tolerance: Tolerance, headline: str
-) -> None:
+def _check(expected: Nodes, actual: Nodes, tolerance: Tolerance, headline: str) -> None:
     __tracebackhide__ = True
     _fail_on(list(differences(expected, actual, tolerance)), headline)
     if all(node.array is None for node in expected):

@@ -12,7 +12,7 @@ WEIGHTS = np.random.default_rng(0).normal(size=200).astype(np.float32)
 
 def test_a_large_element_does_not_excuse_a_small_one():
     found = mismatch(np.float32([1000, 0.001]), np.float32([1000, 0.009]))
-    assert (found.index, found.wrong) == ((1,), 1)
+    assert (found.position, found.wrong) == ((1,), 1)
 
 
 def test_state_is_held_to_its_change_unless_the_user_chose_a_tolerance():

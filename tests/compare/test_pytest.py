@@ -29,6 +29,13 @@ SUITE = """
     def test_without_pmap():
         pass
 
+    def test_shows_no_values():
+        jax.vjp(jax.pmap(jax.numpy.sin), np.ones(1))
+
+    def test_retires():
+        if not CHANGED:
+            jax.pmap(abs)(np.ones(1))
+
     def test_gains_a_call():
         if CHANGED:
             double(np.ones(1))
@@ -61,14 +68,14 @@ def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     write(folder / "tests" / "test_suite.py", SUITE)
     result = run_pytest(folder, "--pmap-record", "baseline")
-    assert "Recorded 7 pmap call(s) in 7 test(s)" in result.stdout, result.stdout + result.stderr
+    assert "Recorded 8 pmap call(s) in 8 test(s)" in result.stdout, result.stdout + result.stderr
     return folder
 
 
 def test_each_passing_test_with_a_call_gets_a_file(project):
     folder = Folder(project / "baseline")
     labels = {folder.load(stem)[0].label for stem in folder.files()}
-    assert len(labels) == 7
+    assert len(labels) == 8
     assert "tests/test_suite.py::Case::test_drifts" in labels
     assert "tests/test_suite.py::test_steady[../a/b]" in labels
 
@@ -80,9 +87,16 @@ def test_a_selection_of_unchanged_tests_agrees(project):
 
 
 def test_under_xdist_just_the_changed_tests_fail(project):
-    result = run_pytest(project, "--pmap-compare=baseline", "-n2", "tests", CHANGED="1")
+    options = "--pmap-compare=baseline", "--pmap-ignore=abs:*", "-n2"
+    result = run_pytest(project, *options, "tests", CHANGED="1")
     failed = set(re.findall(r"^(?:FAILED|ERROR) \S+::(\w+)", result.stdout, re.MULTILINE))
-    assert failed == {"test_gains_a_call", "test_loses_its_call", "test_skipped_now", "test_drifts"}
+    assert failed == {
+        "test_gains_a_call",
+        "test_loses_its_call",
+        "test_skipped_now",
+        "test_drifts",
+        "test_shows_no_values",
+    }
     assert "args[0]: largest error 0.00999999" in result.stdout
     assert "test_deleted' was not collected" in result.stdout
 

@@ -144,6 +144,20 @@ def test_without_rounding_a_fault_between_samples_is_no_drift(tmp_path):
     assert comparison.divergences[0].number == 16
 
 
+def test_without_rounding_a_last_call_that_donated_its_inputs_is_held_to_its_results(tmp_path):
+    def program(skipped):
+        def step(x, t):
+            return jnp.where(t == skipped, x, x + 0.25), t + 1
+
+        mapped, state = pmap_compat.pmap(step, donate_argnums=(0, 1)), (ROWS, np.zeros(2, "i"))
+        for _ in range(7):
+            state = mapped(*state)
+
+    comparison = record_then_compare(tmp_path, lambda: program(-1), lambda: program(6))
+    assert [entry.number for entry in comparison.divergences] == [7]
+    assert "cause lies before" not in comparison_text(comparison)
+
+
 def test_a_function_that_is_all_noise_fails_until_it_is_waived(tmp_path):
     def program(rounding):
         chaos(rounding, steps=2, per_call=100)

@@ -35,7 +35,7 @@ class Mismatch(NamedTuple):
     """The elements that are out of tolerance, told by the worst of them."""
 
     error: float  # NaN or infinite if only one of the two values is finite
-    index: tuple[int, ...]
+    position: tuple[int, ...]
     expected: Any
     actual: Any
     wrong: int
@@ -43,7 +43,7 @@ class Mismatch(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"largest error {self.error:.6g} at {list(self.index)} (expected {self.expected!s}, "
+            f"largest error {self.error:.6g} at {list(self.position)} (expected {self.expected!s}, "
             f"got {self.actual!s}); {self.wrong} of {self.size} elements differ"
         )
 

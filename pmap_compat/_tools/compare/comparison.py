@@ -196,7 +196,7 @@ class _Judge:
                 yield old, Divergence("different", *old.key, old.number, new, detail)
         drift = Drift(steps, comparison.baseline.has_outer_calls)
         for step in steps:
-            if divergence := self._judge(step, drift.explained(step)):
+            if divergence := self._judge(step, drift):
                 yield step.old, divergence
         for key, swamped in self._swamped.items():
             if swamped > comparison.judged[key]:
@@ -224,9 +224,9 @@ class _Judge:
         slightly_off -= {entry.path for entry in inputs}
         return Step(old, new, inputs, bool(slightly_off) or not agree(*results, EXACT))
 
-    def _judge(self, step: Step, drifted: dict[str, float]) -> Divergence | None:
+    def _judge(self, step: Step, drift: Drift) -> Divergence | None:
         comparison, (old, new, inputs, _) = self._comparison, step
-        if drifted:
+        if drifted := drift.explained(step):
             first, size = comparison.drifted.get(old.function, (old.number, 0.0))
             comparison.drifted[old.function] = first, max(size, *drifted.values())
         inputs = [entry for entry in inputs if entry.path not in drifted]
@@ -235,7 +235,8 @@ class _Judge:
         inputs = _merged(self._rows_apart(old, old.inputs, new.inputs), inputs)
         live = list(differences(old.outputs, new.outputs, self._tolerance))
         sides = Exchange(old.inputs, old.outputs), Exchange(new.inputs, new.outputs)
-        outputs, is_judged = [], True
+        outputs: list[Difference] = []
+        is_judged = True
         checked = None if _differ_in_form(inputs) else self._check(old, new)
         if checked:
             outputs, is_judged = self._on_equal_inputs(old.function, *checked)
@@ -244,8 +245,9 @@ class _Judge:
                 sides = checked[0], Exchange(checked[0].inputs, checked[1].outputs)
         is_isolated = bool(outputs)
         if not outputs:
-            malformed = [entry for entry in live if entry.kind != "values" or inputs]
-            outputs = _merged(self._rows_apart(old, old.outputs, new.outputs), malformed)
+            may_drift = drift.is_possible and not inputs
+            wrong = [entry for entry in live if entry.kind != "values" or not may_drift]
+            outputs = _merged(self._rows_apart(old, old.outputs, new.outputs), wrong)
         if not checked and live and not inputs and not outputs:
             is_judged = False
             if not any(node.kind == LOST for node in old.inputs):  # as only a last call's are
@@ -257,9 +259,17 @@ class _Judge:
             comparison.latest[old.key] = max(old.number, comparison.latest.get(old.key, 0))
         if not inputs and not outputs:
             return None
-        has_drifted = not inputs and not agree(old.inputs, new.inputs, EXACT)
-        found = inputs, outputs, has_drifted, sides, is_isolated
-        return Divergence("different", *old.key, old.number, new, "", *found)
+        return Divergence(
+            "different",
+            *old.key,
+            old.number,
+            new,
+            inputs=inputs,
+            outputs=outputs,
+            inputs_drifted=not inputs and not agree(old.inputs, new.inputs, EXACT),
+            sides=sides,
+            is_isolated=is_isolated,
+        )
 
     def _on_equal_inputs(
         self, function: str, reference: Exchange, check: Check

@@ -52,7 +52,7 @@ class Drift:
     def __init__(self, steps: Sequence[Step], knows_sources: bool) -> None:
         self._knows_sources = knows_sources
         # A run that computes every sampled call to the same bits has nothing to drift from.
-        self._is_possible = any(step.has_rounding for step in steps)
+        self.is_possible = any(step.has_rounding for step in steps)
         self._waiting: dict[FunctionKey, deque[Step]] = defaultdict(deque)
         for step in steps:
             self._waiting[step.old.key].append(step)
@@ -76,7 +76,7 @@ class Drift:
         fed_back, found = self._fed_back(step), {}
         for node, old, new in array_pairs(step.old.inputs, step.new.inputs):
             leaf = key, node.path
-            if node.path in differing and self._is_possible and not _has_new_nans(old, new):
+            if node.path in differing and self.is_possible and not _has_new_nans(old, new):
                 size = _distance(old, new)
                 if node.path in fed_back:
                     found[node.path] = size

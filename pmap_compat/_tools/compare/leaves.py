@@ -148,9 +148,9 @@ def noise_between(
     moved = {node.path: node.array for node in nudged_inputs}
     for node, plain, other in array_pairs(outputs, nudged):
         origin = state.get(node.path)
-        arrays = plain, other, *((origin.array, moved.get(origin.path)) if origin else (None, None))
-        first, second, before, after = (array and elements(array) for array in arrays)
-        noise = spread(first, second, before, after, node.kind)
+        starts = [origin.array, moved.get(origin.path)] if origin else []
+        before, after = [elements(x) if x else None for x in starts] or (None, None)
+        noise = spread(elements(plain), elements(other), before, after, node.kind)
         if plain.summary and other.summary:
             sums = spread(blocks(plain.summary)[:, 2:], blocks(other.summary)[:, 2:]).largest
             if not plain.summary.blocks:  # integers, which have a digest alone
@@ -226,11 +226,11 @@ def _compare_values(
         expected, elements(new), tolerance, before=before, noise=noise, dtype=node.kind, scale=scale
     )
     if found:
-        (position,) = found.index
+        (position,) = found.position
         if old.summary:
             position = int(sample_positions(summarized_size(old))[position])
         index = tuple(map(int, np.unravel_index(position, old.shape)))
-        detail = str(found._replace(index=index))
+        detail = str(found._replace(position=index))
         detail = detail.replace("elements", "sampled elements") if old.summary else detail
         error: float | None = found.error
     elif outside := _compare_summaries(node, old, new, tolerance, scale, noise):

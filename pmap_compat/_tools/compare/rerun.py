@@ -283,7 +283,8 @@ def _like(leaf: Any, dtype: str, rows: np.ndarray) -> Any:
     if not isinstance(leaf, jax.Array):
         return leaf
     if is_key(leaf):
-        return _placed(leaf, jax.random.wrap_key_data(values, impl=jax.random.key_impl(leaf)))
+        words = jax.device_put(values)
+        return _placed(leaf, jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf)))
     values = values.astype(leaf.dtype, copy=False)
     if values.shape != leaf.shape:  # this process's rows
         return jax.make_array_from_process_local_data(leaf.sharding, values, leaf.shape)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pmap_compat._tools.compare.comparison import compare
+from pmap_compat._tools.compare.diagnosis import waiver
 from pmap_compat._tools.compare.folder import Folder
 from pmap_compat._tools.compare.model import BaselineError, Limits, Recording, Terms
 from pmap_compat._tools.compare.report import comparison_text, omissions
@@ -72,11 +73,20 @@ class Trial:
         return Verdict(len(run.calls), bool(omissions(run)))
 
     def _judge(self, parts: list[Recording], run: Recording) -> Verdict:
-        if not parts:
+        comparison = compare(parts, run, self._terms)
+        baseline, run = comparison.baseline, comparison.run  # less the functions that are waived
+        if baseline.totals or baseline.traced:
+            failure = None if comparison.agrees else comparison_text(comparison)
+            return Verdict(comparison.compared, bool(omissions(baseline)), failure)
+        if run.has_results:
             failure = (
                 "This test calls a pmap, but it has no baseline. Record it with --pmap-record."
             )
-            return Verdict(0, bool(run.traced), failure if run.has_results else None)
-        comparison = compare(parts, run, self._terms)
-        failure_text = None if comparison.agrees else comparison_text(comparison)
-        return Verdict(comparison.compared, bool(omissions(comparison.baseline)), failure_text)
+            return Verdict(failure=failure)
+        if run.traced:
+            return Verdict(
+                failure=f"This test calls {run.traced[0]} only under a transformation that shows no "
+                f"values, so it was not judged. To accept that, pass --pmap-ignore "
+                f"{waiver(run.traced[0])}."
+            )
+        return Verdict()
