@@ -2,6 +2,7 @@
 
 import functools
 import json
+import runpy
 import sys
 
 import jax
@@ -14,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pmap_compat
-from tests.support import plus_total, ramp
+from tests.support import ROOT, plus_total, ramp
 
 CASES = {}
 
@@ -198,6 +199,23 @@ def shard_map_of_a_training_step():
     w, losses = step({"a": ramp(2) / 9}, ramp(16, 2) ** 0.5)
     w, losses = step(w, ramp(16, 2) ** 0.5)
     return layout(w["a"]), layout(losses)
+
+
+@case
+def the_helper_that_migrate_writes():
+    helper = runpy.run_path(str(ROOT / "pmap_compat/_tools/migrate/helpers/shard_map.py.txt"))
+    sharded, axes = helper["sharded"], (helper["REPLICATED"], helper["ROWS"])
+
+    def step(w, x):
+        loss, grads = jax.value_and_grad(lambda w: jnp.sin(w * x).sum())(w)
+        return w - lax.pmean(grads, "i"), loss
+
+    f = sharded(step, "i", in_axes=axes, out_axes=axes, donate_argnums=0)
+    w = helper["replicate"](ramp(2) / 9)
+    for _ in range(2):
+        w, losses = f(w, ramp(8, 2) / 9)
+    nest = sharded(sharded(lambda x: x + lax.psum(x, ("i", "j")), "j"), "i")
+    return layout(w), layout(losses), nest(ramp(2, 4))
 
 
 @case
