@@ -100,6 +100,8 @@ def _fix(
     try:
         result, fixed, left = checker.fix(path, data, codes, context, unsafe=unsafe)
         if result != data and action == "fix":
+            if not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
+                raise SourceError("not fixed: the file is read-only")
             save_all([Change(path, data, result)])
     except SourceError as error:
         findings = checker.check(path, data, codes, context)  # raises too if the file is at fault

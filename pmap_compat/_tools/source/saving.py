@@ -24,7 +24,7 @@ def save_all(changes: Sequence[Change]) -> None:
     """Make every change, or raise a `SourceError` and leave every file as it was.
 
     All that needs room on the disk is written first, the old contents too. What remains, and what
-    undoing takes, is renaming.
+    undoing takes, is renaming. So a read-only file is replaced too, and stays read-only.
     """
     with _stop_signals_held(), contextlib.ExitStack() as drafts, contextlib.ExitStack() as undo:
         staged = []
@@ -36,7 +36,7 @@ def save_all(changes: Sequence[Change]) -> None:
                 staged.append((change, path, new, old))
         for change, path, new, old in staged:
             with _blaming(change.path):
-                _confirm_replaceable(change)
+                _confirm_unchanged(change)
                 os.replace(new, path)
             undo.callback(*((os.replace, old, path) if old else (os.unlink, path)))
         undo.pop_all()
@@ -49,10 +49,8 @@ def _draft(path: Path, data: bytes, drafts: contextlib.ExitStack) -> Path:
     return draft
 
 
-def _confirm_replaceable(change: Change) -> None:
+def _confirm_unchanged(change: Change) -> None:
     path = change.path
-    if path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
-        raise SourceError(f"not written: {path} is read-only")  # Renaming would ignore that.
     if (path.read_bytes() if path.exists() else None) != change.before:
         raise SourceError(f"not written: {path} changed in the meantime; run the command again")
 
