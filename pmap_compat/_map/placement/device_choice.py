@@ -184,7 +184,7 @@ def _too_few(body: Body, available: int) -> DeviceCountError:
         f"pmap: {_rows(body)}, which requires {needed} local devices, but only {available} "
         f"{'is' if available == 1 else 'are'} {where}. Pass oversubscribe=True to run several rows "
         "on each device, reshape the batch with pmap_compat.shard, or replace an inner pmap with "
-        f"jax.vmap. On a CPU, JAX_NUM_CPU_DEVICES={needed} provides more devices."
+        f"jax.vmap. With `pmap-compat run --virtual-devices {needed}`, a program sees that many."
     )
 
 
