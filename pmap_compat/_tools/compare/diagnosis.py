@@ -112,11 +112,12 @@ def _rows(array: StoredArray) -> np.ndarray | None:
 
 
 def _uneven_mask(inputs: Nodes) -> str | None:
-    for node in inputs:
-        rows = _rows(node.array) if node.array else None
-        is_mask = rows is not None and rows.shape[1] > 1 and np.isin(rows, (0, 1)).all()
-        if rows is not None and is_mask and len(np.unique(rows.sum(1))) > 1:
-            return node.path
+    """The path of an input with a 0 or 1 for each example or token, and unequal counts of them."""
+    for rank in (2, 3):
+        for node in inputs:
+            rows = _rows(node.array) if node.array and len(node.array.shape) == rank else None
+            if rows is not None and np.isin(rows, (0, 1)).all() and np.ptp(rows.sum(1)):
+                return node.path
     return None
 
 

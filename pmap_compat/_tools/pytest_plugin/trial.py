@@ -85,8 +85,8 @@ class Trial:
             return Verdict(failure=failure)
         if run.traced:
             return Verdict(
-                failure=f"This test calls {run.traced[0]} only under a transformation that shows no "
-                f"values, so it was not judged. To accept that, pass --pmap-ignore "
+                failure=f"This test calls {run.traced[0]} only under a transformation that shows "
+                f"no values, so it was not judged. To accept that, pass --pmap-ignore "
                 f"{waiver(run.traced[0])}."
             )
         return Verdict()
