@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import multiprocessing
 import os
 import threading
@@ -81,6 +82,7 @@ class Recorder:
         self._latest: dict[Hashable, _Latest] = {}  # by series
         self._sampled: dict[Hashable, tuple[SampledCall, dict[str, Any]]] = {}  # likewise
         self._failed: set[Hashable] = set()  # the series in which a call has differed
+        self._short_path = functools.cache(lambda file: short_path(file, task.directory))
         self._pid = os.getpid()
         atexit.register(self.finish)  # after JAX's own handler, so that it runs before that
 
@@ -282,7 +284,7 @@ class Recorder:
         self._tally.add((NOTE, text))
 
     def _place(self, file: str, line: int) -> str:
-        return f"{short_path(file, self._task.directory)}:{line}"
+        return f"{self._short_path(file)}:{line}"
 
 
 def _is_ordered() -> bool:

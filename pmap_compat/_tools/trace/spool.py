@@ -154,7 +154,7 @@ class Tally:
             offset, count, total = self._rows.get(key, (self._size, 0, 0))
             count, total = count + 1, total + amount
             line = f"[{count:20},{total:24},{json.dumps(key)}]\n".encode()
-            with self._path.open("r+b" if self._size else "xb") as file:
+            with open(self._path, "r+b" if self._size else "xb", buffering=0) as file:
                 file.seek(offset)
                 file.write(line)
             self._rows[key] = offset, count, total
