@@ -14,7 +14,7 @@ import pytest
 
 import pmap_compat
 from pmap_compat._tools.compare.model import BaselineError
-from pmap_compat._tools.compare.report import comparison_json, comparison_text, omissions
+from pmap_compat._tools.compare.verdict import comparison_json, comparison_text, omissions
 from pmap_compat._tools.trace import spool, tap
 from tests.compare.watching import record_then_compare, watch
 from tests.launch.commands import needs_new_jax

@@ -9,7 +9,7 @@ import pytest
 
 from pmap_compat._tools.compare.comparison import compare
 from pmap_compat._tools.compare.model import Terms, Tolerance
-from pmap_compat._tools.compare.report import comparison_json, comparison_text
+from pmap_compat._tools.compare.verdict import comparison_json, comparison_text
 from tests.compare.watching import compare_with, record_then_compare, watch
 
 ONES = np.ones((1, 2), np.float32)

@@ -13,7 +13,7 @@ from pmap_compat._tools.compare import file_format
 from pmap_compat._tools.compare.comparison import compare
 from pmap_compat._tools.compare.folder import PROGRAM, Folder
 from pmap_compat._tools.compare.model import EXACT, BaselineError, Terms
-from pmap_compat._tools.compare.report import comparison_text
+from pmap_compat._tools.compare.verdict import comparison_text
 from tests.compare.version_1 import program
 from tests.compare.version_2 import program as program_2
 from tests.compare.version_3 import program as program_3

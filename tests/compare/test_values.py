@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from pmap_compat._tools.compare.capture import capture
-from pmap_compat._tools.compare.leaves import differences
 from pmap_compat._tools.compare.model import Tolerance
-from pmap_compat._tools.compare.summary import sample_positions
+from pmap_compat._tools.compare.nodes import differences
+from pmap_compat._tools.compare.packing import sample_positions
 
 Point = collections.namedtuple("Point", "x y")
 LARGE = 200_000

@@ -14,8 +14,8 @@ from pmap_compat._tools.cli._program import (
 from pmap_compat._tools.compare.comparison import compare
 from pmap_compat._tools.compare.folder import PROGRAM, Folder
 from pmap_compat._tools.compare.model import BaselineError, Recording, Terms, Tolerance
-from pmap_compat._tools.compare.report import comparison_json, comparison_text
 from pmap_compat._tools.compare.task import Task
+from pmap_compat._tools.compare.verdict import comparison_json, comparison_text
 from pmap_compat._tools.launch import baseline_flags
 from pmap_compat._tools.launch.process import supervise
 from pmap_compat._tools.trace import reliance

@@ -8,8 +8,8 @@ from pmap_compat._errors import count
 from pmap_compat._tools.cli._program import add_program_arguments, baseline_command, say, variables
 from pmap_compat._tools.compare.folder import PROGRAM, Folder
 from pmap_compat._tools.compare.model import Limits
-from pmap_compat._tools.compare.report import omissions
 from pmap_compat._tools.compare.task import Task
+from pmap_compat._tools.compare.verdict import omissions
 from pmap_compat._tools.launch import baseline_flags
 from pmap_compat._tools.launch.process import supervise
 from pmap_compat._tools.trace.spool import Spool

@@ -1,12 +1,12 @@
 """Record what pmap calls take and return, and compare one run with another.
 
 In the program: `recorder` watches the calls that `selection` picks, `capture` copies their values
-(a `summary` for large ones), and `rerun` calls a function again on other inputs.
+(`packing` summarizes large ones), and `rerun` calls a function again on other inputs.
 
 In the launcher: a `task` collects the calls, to be stored (`folder`, `file_format`) or held against
-a baseline. After `alignment`, `comparison` pairs the calls, `leaves` their values, and `comparator`
+a baseline. After `alignment`, `comparison` pairs the calls, `nodes` their values, and `comparator`
 decides. `drift` says which differences rounding explains, `diagnosis` what the others suggest, and
-`report` prints it.
+`verdict` prints it.
 
 Nothing is imported here: a watched program may still have to configure NumPy and JAX.
 """

@@ -15,9 +15,9 @@ import numpy as np
 
 from pmap_compat._roles import inferred
 from pmap_compat._roles.trees import children, name_of
-from pmap_compat._tools.compare.leaves import is_identical
 from pmap_compat._tools.compare.model import LOST, STATIC_FIELD, Node, Nodes
-from pmap_compat._tools.compare.summary import pack
+from pmap_compat._tools.compare.nodes import is_identical
+from pmap_compat._tools.compare.packing import pack
 from pmap_compat._tools.trace.reading import is_global, read_pieces, shape_of, to_host
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")

@@ -7,21 +7,29 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from pmap_compat._tools.compare import alignment, leaves
+from pmap_compat._tools.compare import alignment
 from pmap_compat._tools.compare.drift import Drift, Step
-from pmap_compat._tools.compare.leaves import Difference, agree, differences, rows_apart
 from pmap_compat._tools.compare.model import (
     EXACT,
     LOST,
     NO_CALLS,
-    Check,
     Exchange,
     FunctionKey,
     Nodes,
     Recording,
+    Repeat,
     SampledCall,
     Terms,
     Tolerance,
+)
+from pmap_compat._tools.compare.nodes import (
+    Difference,
+    agree,
+    are_identical,
+    differences,
+    rows_apart,
+    state_of,
+    too_noisy,
 )
 
 _LADDER = [float(f"{digit}e{power}") for power in range(-12, 0) for digit in (1, 2, 5)]
@@ -203,15 +211,15 @@ class _Judge:
                 reason = f"rounding alone swamps its results in {swamped} of the sampled calls"
                 comparison.unjudged.setdefault(key[1], reason)
 
-    def _check(self, old: SampledCall, new: SampledCall) -> tuple[Exchange, Check] | None:
+    def _check(self, old: SampledCall, new: SampledCall) -> tuple[Exchange, Repeat] | None:
         """A recorded exchange, and what the function returns today for the same inputs."""
         position = self._positions[id(old)]
         for check in new.checks:
             reference = old.stand_ins if check.on_stand_ins else Exchange(old.inputs, old.outputs)
             if check.recorded == position and reference:
                 return reference, check
-        if leaves.are_identical(old.inputs, new.inputs):
-            return Exchange(old.inputs, old.outputs), Check(position, False, new.outputs, {})
+        if are_identical(old.inputs, new.inputs):
+            return Exchange(old.inputs, old.outputs), Repeat(position, False, new.outputs, {})
         return None
 
     def _step(self, old: SampledCall, new: SampledCall) -> Step:
@@ -272,17 +280,17 @@ class _Judge:
         )
 
     def _on_equal_inputs(
-        self, function: str, reference: Exchange, check: Check
+        self, function: str, reference: Exchange, check: Repeat
     ) -> tuple[list[Difference], bool]:
         """The results that differ, and whether the noise left enough of them to judge by."""
-        expected, state = reference.outputs, leaves.state_of(*reference)
+        expected, state = reference.outputs, state_of(*reference)
         found = list(differences(expected, check.outputs, self._tolerance, state, check.noise))
         if self._tolerance.atol is None:
             found = _merged(list(rows_apart(expected, check.outputs, state)), found)
         if found or not check.noise:
             return found, True
         excused = {x.path for x in differences(expected, check.outputs, self._tolerance, state)}
-        noisy, share = leaves.too_noisy(expected, state, {p: check.noise[p] for p in excused})
+        noisy, share = too_noisy(expected, state, {p: check.noise[p] for p in excused})
         self._comparison.noisy.update((function, path) for path in noisy)
         return [], share <= 0.5
 

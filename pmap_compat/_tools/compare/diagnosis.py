@@ -11,9 +11,9 @@ import numpy as np
 from pmap_compat._tools.compare.comparator import epsilon, mismatch
 from pmap_compat._tools.compare.comparison import Comparison, Divergence
 from pmap_compat._tools.compare.environment import moved_defaults
-from pmap_compat._tools.compare.leaves import array_pairs, state_of
 from pmap_compat._tools.compare.model import Node, Nodes, StoredArray, Tolerance
-from pmap_compat._tools.compare.summary import elements
+from pmap_compat._tools.compare.nodes import array_pairs, state_of
+from pmap_compat._tools.compare.packing import elements
 
 _ROUGHLY = Tolerance(1e-3)
 _FACTOR_RESIDUAL = 0.03  # the share of a difference that a constant factor may leave unexplained

@@ -14,7 +14,6 @@ from typing import NamedTuple
 import numpy as np
 
 from pmap_compat._tools.compare.comparator import epsilon
-from pmap_compat._tools.compare.leaves import Difference, array_pairs, is_identical
 from pmap_compat._tools.compare.model import (
     DEFAULT_TOLERANCE,
     FunctionKey,
@@ -22,7 +21,8 @@ from pmap_compat._tools.compare.model import (
     SampledCall,
     StoredArray,
 )
-from pmap_compat._tools.compare.summary import elements
+from pmap_compat._tools.compare.nodes import Difference, array_pairs, is_identical
+from pmap_compat._tools.compare.packing import elements
 
 _GROWTH_IN_ONE_STEP = 100.0
 _ROUNDING = 1e-7  # the least that results are taken to have drifted

@@ -31,7 +31,7 @@ _THREEFRY = "jax_threefry_partitionable"
 _SILENT = "jax_", "jax.random.", "jax.numpy.empty", "jax.numpy.hypot"
 
 
-class Change(NamedTuple):
+class ChangedSetting(NamedTuple):
     name: str
     recorded: Any
     now: Any
@@ -55,9 +55,9 @@ def current() -> Environment:
     } | {name: str(options.get(name)) for name in _EFFECTS if name.startswith("jax_")}
 
 
-def changes(before: Environment, now: Environment) -> list[Change]:
+def changes(before: Environment, now: Environment) -> list[ChangedSetting]:
     names = [name for name in now if before.get(name, now[name]) != now[name]]
-    return [Change(name, before[name], now[name], _EFFECTS.get(name)) for name in names]
+    return [ChangedSetting(name, before[name], now[name], _EFFECTS.get(name)) for name in names]
 
 
 def moved_defaults(before: Environment, now: Environment) -> list[str]:

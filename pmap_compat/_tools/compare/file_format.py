@@ -30,7 +30,7 @@ from pmap_compat._tools.compare.model import (
     Summary,
     Total,
 )
-from pmap_compat._tools.compare.summary import BLOCK_COLUMNS, SAMPLE_SIZE, block_count
+from pmap_compat._tools.compare.packing import BLOCK_COLUMNS, SAMPLE_SIZE, block_count
 from pmap_compat._tools.files import map_file, replacing
 
 VERSION = 3

@@ -95,7 +95,7 @@ class Exchange(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Check:
+class Repeat:
     """What a function returns today for the inputs of a recorded call."""
 
     recorded: int  # that call's position among the recorded calls of the function
@@ -120,7 +120,7 @@ class SampledCall:
     # These are known of a run that is being compared, and are never stored in a baseline.
     moved: bool = False  # made through jit or shard_map, and numbered among such calls
     overall: int = 0  # its number among the calls of both kinds
-    checks: tuple[Check, ...] = ()
+    checks: tuple[Repeat, ...] = ()
     obstacle: str | None = None  # why the function could not be called again
 
     @property

@@ -1,7 +1,7 @@
 """Call a function again, beside the program, on recorded inputs and on nudged ones.
 
 A late call is judged on the inputs that it had in the baseline, so that drift does not count. Large
-inputs are not stored: both runs then call the function on their stand-ins (see `summary.unpack`).
+inputs are not stored: both runs then call the function on their stand-ins (see `packing.unpack`).
 """
 
 from __future__ import annotations
@@ -23,22 +23,22 @@ from pmap_compat._roles import inferred
 from pmap_compat._tools.compare import comparator
 from pmap_compat._tools.compare.alignment import patterns_for
 from pmap_compat._tools.compare.capture import argument_leaves
-from pmap_compat._tools.compare.leaves import (
+from pmap_compat._tools.compare.model import (
+    NO_NOISE,
+    Exchange,
+    Nodes,
+    Noise,
+    Repeat,
+    SampledCall,
+    Terms,
+)
+from pmap_compat._tools.compare.nodes import (
     are_identical,
     differences,
     noise_between,
     state_of,
 )
-from pmap_compat._tools.compare.model import (
-    NO_NOISE,
-    Check,
-    Exchange,
-    Nodes,
-    Noise,
-    SampledCall,
-    Terms,
-)
-from pmap_compat._tools.compare.summary import unpack
+from pmap_compat._tools.compare.packing import unpack
 from pmap_compat._tools.trace.reading import is_key, shape_of
 
 Values = Mapping[str, np.ndarray]  # by path, in the recorded layout
@@ -173,7 +173,7 @@ class Rerunner:
         kept: Values,
         terms: Terms,
         has_failed: bool,
-    ) -> Check:
+    ) -> Repeat:
         """What the function returns for the inputs of `recorded`, with the noise if that differs.
 
         `kept` has the live inputs that are too large for the baseline. For a function that
@@ -215,7 +215,7 @@ class Rerunner:
             results = self._run(nudged, expected, values)
             for path, measured in noise_between(outputs, results, state, nudged):
                 noise[path] = noise.get(path, NO_NOISE) | measured
-        return Check(position, reference is not recorded, outputs, noise, differs())
+        return Repeat(position, reference is not recorded, outputs, noise, differs())
 
     def _run(self, inputs: Nodes, like: Nodes, kept: Values) -> Nodes:
         if self._obstacle:

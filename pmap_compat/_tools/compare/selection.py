@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 from pmap_compat._observers import Map
 from pmap_compat._roles import inferred
 from pmap_compat._tools.compare.capture import argument_leaves
-from pmap_compat._tools.compare.leaves import agree
 from pmap_compat._tools.compare.model import (
     FunctionKey,
     Limits,
@@ -24,6 +23,7 @@ from pmap_compat._tools.compare.model import (
     SampledCall,
     Tolerance,
 )
+from pmap_compat._tools.compare.nodes import agree
 from pmap_compat._tools.files import short_path
 from pmap_compat._tools.trace.identity import Identity, identify, is_alike, stem
 from pmap_compat._tools.trace.outer_calls import STAND_FOR_PMAP, Held, held_by, transformation

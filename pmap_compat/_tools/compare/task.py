@@ -11,10 +11,10 @@ from pmap_compat._tools.compare.file_format import Encoder, decode_call, decode_
 from pmap_compat._tools.compare.model import (
     NO_CALLS,
     BaselineError,
-    Check,
     Limits,
     Noise,
     Recording,
+    Repeat,
     SampledCall,
     Terms,
     Tolerance,
@@ -87,7 +87,7 @@ def journal_entry(
 
 def _call_of(entry: dict[str, Any], data: memoryview) -> SampledCall:
     checks = tuple(
-        Check(
+        Repeat(
             fields["recorded"],
             fields["on_stand_ins"],
             decode_nodes(fields, "outputs", data),

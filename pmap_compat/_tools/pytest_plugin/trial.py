@@ -10,8 +10,8 @@ from pmap_compat._tools.compare.comparison import compare
 from pmap_compat._tools.compare.diagnosis import waiver
 from pmap_compat._tools.compare.folder import Folder
 from pmap_compat._tools.compare.model import BaselineError, Limits, Recording, Terms
-from pmap_compat._tools.compare.report import comparison_text, omissions
 from pmap_compat._tools.compare.task import Task
+from pmap_compat._tools.compare.verdict import comparison_text, omissions
 from pmap_compat._tools.trace.spool import Spool
 from pmap_compat._tools.trace.watching import LazyObserver
 

@@ -100,14 +100,14 @@ class Spool:
         """The count and amount of each key, over every `Tally` of the run."""
         totals: dict[Key, tuple[int, int]] = {}
         for file in self.folder.glob("*.tally"):
-            rows = read_lines(file)
+            rows = _read_lines(file)
             add_totals(totals, ((tuple(key), (count, amount)) for count, amount, key in rows))
         return totals
 
     def entries(self) -> Iterator[tuple[Any, memoryview]]:
         """Each entry of every `Journal` of the run, with the bytes that its journal attached."""
         for file in sorted(self.folder.glob("*.journal")):
-            lines = read_lines(file)  # before the bytes, to which a lingering worker may still add
+            lines = _read_lines(file)  # before the bytes, to which a lingering worker may still add
             data = map_file(file.with_suffix(".data"))
             yield from ((line, data) for line in lines)
 
@@ -169,6 +169,6 @@ def add_totals(
         totals[key] = before[0] + count, before[1] + amount
 
 
-def read_lines(file: Path) -> list[Any]:
+def _read_lines(file: Path) -> list[Any]:
     """The JSON lines of a file, without a last one that a killed process left unfinished."""
     return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]]

@@ -10,8 +10,8 @@ from typing import Any
 from pmap_compat._errors import count
 from pmap_compat._tools.compare import diagnosis, environment
 from pmap_compat._tools.compare.comparison import Comparison, Divergence
-from pmap_compat._tools.compare.leaves import Difference
 from pmap_compat._tools.compare.model import Recording
+from pmap_compat._tools.compare.nodes import Difference
 from pmap_compat._tools.files import printable
 
 _MOST_LISTED = 5
@@ -177,7 +177,7 @@ def _explanation(entry: Divergence, comparison: Comparison) -> Iterator[str]:
     yield from (f"Likely cause: {cause}" for cause in causes)
 
 
-def _environment_changes(comparison: Comparison) -> list[environment.Change]:
+def _environment_changes(comparison: Comparison) -> list[environment.ChangedSetting]:
     return environment.changes(comparison.baseline.environment, comparison.run.environment)
 
 

@@ -20,7 +20,7 @@ from pmap_compat._tools.compare.model import (
     StoredArray,
     Tolerance,
 )
-from pmap_compat._tools.compare.summary import (
+from pmap_compat._tools.compare.packing import (
     block_length,
     blocks,
     elements,
