@@ -89,6 +89,7 @@ _RESTORED = {
     ("0.6.0", "0.6.1"): {"jax.sharding.PartitionSpec is a tuple": "use tuple(spec)"},
     ("0.6.2", "0.7.0"): {
         "dataclasses take an array as a default, as in Python 3.10": "use default_factory",
+        "functools copies no __type_params__, as in Python 3.10": "let the wrapper take it",
         "jax.experimental.layout.Layout pairs a layout with a sharding": "use Format",
         "jax.extend.core.Primitive takes parameters that cannot be hashed": (
             "upgrade the library that defines it, which is often Equinox"

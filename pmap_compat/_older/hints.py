@@ -42,10 +42,11 @@ _SYMPTOMS = {
     r"^Cannot reassign attributes .* ShapeDtypeStruct": "jax.ShapeDtypeStruct is mutable",
     r"^unhashable type: '\w*Tracer'": "jax.core.Tracer is hashable",
     r"^'kind' argument to \w*sort": "jax.numpy.argsort takes kind",
-    r"^'\w*Trace' object has no attribute '(?:level|main)'": "jax.core.Trace.level",
+    r"^'\w*Trace' object has no attribute 'level'": "jax.core.Trace.level",
     r"values to unpack.*\n.*get_bind_params": (
         "jax.extend.core.Primitive.get_bind_params gives a pair"
     ),
+    r"attribute '?__type_params__": "functools copies no __type_params__, as in Python 3.10",
     r"keyword argument 'jaxpr'": "jax.extend.core.ClosedJaxpr takes jaxpr by name",
     r"^mutable default <class '(?!list'|dict'|set')": (
         "dataclasses take an array as a default, as in Python 3.10"

@@ -150,7 +150,7 @@ REBUILT = {
     "jax.config.omnistaging_enabled": "delete the test: it is always on",
     **dict.fromkeys(
         within(
-            "jax.core", "MainTrace Sublevel Trace.level Trace.main cur_sublevel thread_local_state"
+            "jax.core", "MainTrace Sublevel Trace.level cur_sublevel thread_local_state"
         ),
         "compare jax.extend.core.get_opaque_trace_state() values",
     ),

@@ -18,12 +18,12 @@ from jax import lax, random
 from tests.libraries.programs import N, X, descend, keys, replicated, summary
 
 
-def is_refused(call, error):
+def is_refused(call, words):
     """Whether a library's check for leaking state stops this call."""
     try:
         call()
     except Exception as raised:
-        if type(raised).__name__ != error:
+        if words not in str(raised):
             raise
         return True
     return False
@@ -58,7 +58,7 @@ def flax():
     params = jax.jit(Model().init)({"params": keys()[0], "dropout": keys()[1]}, X[0])
     trained = jax_utils.unreplicate(descend(loss, params, steps=2))
     restored = serialization.from_bytes(params, serialization.to_bytes(trained))
-    leaks = is_refused(lambda: Leaky().init(keys()[0], X[0]), "JaxTransformError")
+    leaks = is_refused(lambda: Leaky().init(keys()[0], X[0]), "cannot be mixed")
     return jax_utils.replicate(restored), leaks
 
 
@@ -77,7 +77,7 @@ def haiku():
         return trained
     hk.experimental.check_jax_usage()
     leaky = hk.transform(lambda x: jax.vmap(hk.Linear(3))(x))
-    return trained, is_refused(lambda: leaky.init(keys()[0], X[0]), "JaxUsageError")
+    return trained, is_refused(lambda: leaky.init(keys()[0], X[0]), "Haiku overloaded transform")
 
 
 def optax():

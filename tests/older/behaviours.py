@@ -8,6 +8,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import functools
 import pickle
 from importlib import import_module
 
@@ -132,6 +133,9 @@ PROBES = {
     ),
     "dataclasses take an array as a default, as in Python 3.10": lambda: (
         dataclasses.make_dataclass("Scale", [("by", float, ONE)])().by is ONE
+    ),
+    "functools copies no __type_params__, as in Python 3.10": lambda: (
+        "__type_params__" not in vars(functools.update_wrapper(functools.partial(abs), holds))
     ),
     "numpy has float and int, as in NumPy 1.23": lambda: vars(np)["float"] is float,
     "numpy has float_ and product, as in NumPy 1": lambda: vars(np)["product"](RAMP) == 6,

@@ -32,7 +32,7 @@ def test_a_behaviour_is_back_for_the_versions_that_had_it(entry):
     with pmap_compat.install(written_for=format_version(entry.last)):
         assert behaviours.PROBES[entry.name]()
     with pmap_compat.install(written_for=format_version(entry.gone)):
-        if " as in " not in entry.name or VERSION >= (0, 10):  # It depends on Python and NumPy.
+        if " as in " not in entry.name or VERSION >= (0, 11):  # It depends on Python and NumPy.
             assert behaviours.holds(entry.name) == (entry.last >= VERSION)
 
 

@@ -62,7 +62,6 @@ _BY_LAST_NAME: dict[str, Any] = {
     "input_layouts": _alias("input_formats"),
     "layout": _alias("format"),
     "level": property(traces.level),
-    "main": property(lambda trace: trace),
     "map_primitive": False,
     "named_shape": property(lambda self: {}),
     "omnistaging_enabled": True,

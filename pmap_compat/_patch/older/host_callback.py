@@ -66,6 +66,11 @@ def barrier_wait(logging_name: str | None = None) -> None:
 def _on_host(callback: Callable[..., Any], with_device: bool) -> tuple[Callable[..., Any], Any]:
     """`callback(values)` as a function of the values and a row's number, with that number."""
     axes = enclosing_axes.get() if with_device else ()
+    if len({axis.name for axis in axes}) < len(axes):
+        raise NotImplementedError(
+            "host_callback: a callback can be told its device in nested pmaps only if their axes "
+            "have different names. Give each pmap an `axis_name` of its own."
+        )
     row, rows = 0, 1
     for axis in axes:
         row, rows = row * axis.size + jax.lax.axis_index(axis.name), rows * axis.size

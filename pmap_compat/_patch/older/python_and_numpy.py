@@ -53,6 +53,15 @@ def _unhashable_defaults(ledger: Ledger) -> None:
     ledger.set(dataclasses, "_get_field", get_field)
 
 
+def _wrappers_without_type_parameters(ledger: Ledger) -> None:
+    """From Python 3.12 `update_wrapper` copies one more attribute, which Equinox 0.9 refuses."""
+    function = functools.update_wrapper
+    stock: Any = function.__defaults__
+    assigned, updated = stock
+    function.__defaults__ = tuple(name for name in assigned if name != "__type_params__"), updated
+    ledger.on_undo(lambda: setattr(function, "__defaults__", stock))
+
+
 def _builtin_aliases(np: Any) -> dict[str, Any]:
     return {"complex": complex, "float": float, "int": int, "object": object, "str": str}
 
@@ -102,6 +111,7 @@ def _add(ledger: Ledger, module: ModuleType, names: dict[str, Any]) -> None:
 PATCHES: dict[str, Callable[[Ledger], None]] = {
     "collections has Mapping and its kin, as in Python 3.9": _abstract_collections,
     "dataclasses take an array as a default, as in Python 3.10": _unhashable_defaults,
+    "functools copies no __type_params__, as in Python 3.10": _wrappers_without_type_parameters,
     "numpy has float and int, as in NumPy 1.23": functools.partial(_in_numpy, _builtin_aliases),
     "numpy has float_ and product, as in NumPy 1": functools.partial(_in_numpy, _names_of_numpy_1),
 }

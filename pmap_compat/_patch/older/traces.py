@@ -38,7 +38,7 @@ def find_top_trace(values: Iterable[Any], *, jit_has_a_level: bool = True) -> _T
     owners = [older.trace_of(x) for x in values if isinstance(x, jax.core.Tracer)]
     top = max([chain[0], *staging, *owners], key=level)
     if top is not chain[0] and top not in staging:
-        return _TopTrace(level(top), top)
+        return _TopTrace(level(top), top.main)
     if jit_has_a_level:
         return _TopTrace(len(staging) - len(enclosing_axes.get()), top)
     return _TopTrace(sum(older.staged_for(trace) != "jit" for trace in staging), top)
