@@ -51,6 +51,8 @@ _RENAMED = {
     **{f"DEFINE_{kind}": f"config:{kind}_flag" for kind in ("bool", "enum", "float", "string")},
     **{f"define_{kind}_state": f"config:{kind}_state" for kind in _OPTION_TYPES},
 }
+# Orbax 0.2 calls it. Its module needs TensorStore, so only the program may import that.
+CHECKPOINT_METADATA = "jax.experimental.array_serialization.serialization._get_metadata"
 
 
 def _first(what: str, *paths: str) -> Any:

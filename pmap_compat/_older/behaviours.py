@@ -53,6 +53,7 @@ _RESTORED = {
     ("0.4.26", "0.4.27"): {
         "jax.Array.astype ignores the imaginary part for bool": "write x.real != 0",
         "jax.Array.device is a method": "use x.device, with no call",
+        "jax.experimental.array_serialization notes the dtype": "upgrade Orbax",
         "jax.pure_callback passes NumPy arrays": "call numpy.asarray on the callback's arguments",
     },
     ("0.4.27", "0.4.28"): {"jax.numpy.argsort takes kind": "leave it out: sorts are stable"},
@@ -84,6 +85,7 @@ _RESTORED = {
     ("0.5.0", "0.5.1"): {"jax.core.unmapped_aval takes an axis name": "leave the name out"},
     ("0.5.3", "0.6.0"): {
         **_took_lists("dstack"),
+        "jax.extend.core.Var can be sorted": "key the dict by each variable's position",
         "jax.pure_callback is sequential under vmap": "pass vmap_method='sequential'",
     },
     ("0.6.0", "0.6.1"): {"jax.sharding.PartitionSpec is a tuple": "use tuple(spec)"},

@@ -149,9 +149,7 @@ REBUILT = {
     "jax.config.enable_omnistaging": "delete the call",
     "jax.config.omnistaging_enabled": "delete the test: it is always on",
     **dict.fromkeys(
-        within(
-            "jax.core", "MainTrace Sublevel Trace.level cur_sublevel thread_local_state"
-        ),
+        within("jax.core", "MainTrace Sublevel Trace.level cur_sublevel thread_local_state"),
         "compare jax.extend.core.get_opaque_trace_state() values",
     ),
     **dict.fromkeys(

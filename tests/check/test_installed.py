@@ -87,9 +87,7 @@ def test_it_says_what_was_run_what_only_imported_and_what_failed(install, cli):
     install("fatal", "jax.jit\nimport os\nos._exit(3)")
     install("layers", "def level(): return jax.core.find_top_trace(()).level")
     found, out = verdicts(cli, "--written-for", "0.4.38")
-    assert (
-        "this release trains in pmap_compat's tests" in out.split("flax 0.10.2")[1].split("\n")[0]
-    )
+    assert "this release runs in pmap_compat's tests" in out.split("flax 0.10.2")[1].split("\n")[0]
     assert found["imported"].endswith(
         "it imports under `run --written-for 0.4.38`, but was not run"
     )

@@ -1,8 +1,7 @@
 """Run the programs on frozen libraries and a new JAX: `python -m tests.libraries.compare DIR`.
 
-Each program has to give the answer that the stack's own JAX gave. One that is listed as out of
-reach has to fail, and `check --installed` has to name its package as one to upgrade.
-`--record` runs the old JAX instead, and rewrites the answers. Environments are kept in DIR.
+A stack is named after the JAX that gave its answers, and each program has to give them again.
+`--record` runs that JAX instead, and rewrites the answers. Environments are kept in DIR.
 """
 
 import argparse
@@ -14,30 +13,37 @@ import subprocess
 import sys
 from pathlib import Path
 
+from pmap_compat._older.versions import NEWEST, format_version
+from pmap_compat._tools.check.installed.distributions import tried
 from tests.environments import ROOT, environment
 
 HERE = Path(__file__).parent
-TODAY = "0.12.1"
-WRITTEN_FOR = {"2024": "0.4.38", "2025": "0.6.2"}
-OUT_OF_REACH = {"kfac_jax": "kfac-jax"}
-PROGRAMS = re.findall(r"@program\ndef (\w+)", (HERE / "programs.py").read_text())
+STACKS = sorted(file.stem for file in (HERE / "answers").glob("*.json"))
+# These have a file with the whole environment, and run programs.py. The others run early.py.
+FROZEN = {"0.4.38": "stack-2024.txt", "0.6.2": "stack-2025.txt"}
+LARGE = {"brax", "orbax", "transformers"}
 
 
-def interpreter(folder, stack, jax):
-    pins = [line for line in (HERE / f"stack-{stack}.txt").read_text().splitlines() if "==" in line]
-    pins = [re.sub(r"^(jax|jaxlib)==.*", rf"\1=={jax}", pin) for pin in pins]
-    return environment(folder / f"{stack}-{jax}", "3.12", "--no-deps", *pins)
+def pins(stack, names, jax):
+    if stack in FROZEN:
+        found = pins_in(FROZEN[stack])
+    else:
+        found = pins_in("stack-early.txt") + tried()[stack]
+        found += pins_in("stack-early-large.txt") if LARGE & {*names} else []
+    return [re.sub(r"^(jax|jaxlib)==.*", rf"\1=={jax}", pin) for pin in found]
 
 
-def run(*command):
-    devices = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
-    env = os.environ | devices | {"PYTHONPATH": str(ROOT)}
-    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=600)
+def pins_in(file):
+    return [line for line in (HERE / file).read_text().splitlines() if "==" in line]
 
 
-def answer(name, *launcher):
+def answer(stack, name, *launcher):
     """The program's answer and None, or None and the end of its error."""
-    done = run(*launcher, "-m", "tests.libraries.programs", name)
+    module = "tests.libraries.programs" if stack in FROZEN else "tests.libraries.early"
+    devices = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
+    env = os.environ | devices | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}
+    command = *launcher, "-m", module, name
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=600)
     if done.returncode:
         return None, done.stderr[-800:]
     return json.loads(done.stdout.splitlines()[-1]), None
@@ -50,48 +56,53 @@ def agree(wanted, got):
     )
 
 
-def record(folder, stack, names):
-    python, file = interpreter(folder, stack, WRITTEN_FOR[stack]), HERE / f"answers-{stack}.json"
-    answers = json.loads(file.read_text())
+def record(python, stack, names, answers):
     for name in names:
-        answers[name], error = answer(name, python)
+        answers[name], error = answer(stack, name, python)
         if error:
-            sys.exit(f"{stack} {name} fails on its own JAX:\n{error}")
+            sys.exit(f"{name} fails on JAX {stack} itself:\n{error}")
     lines = (f"{json.dumps(name)}: {json.dumps(answers[name])}" for name in sorted(answers))
-    file.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    (HERE / f"answers/{stack}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def failures(folder, stack, names):
-    command = interpreter(folder, stack, TODAY), "-m", "pmap_compat"
-    answers = json.loads((HERE / f"answers-{stack}.json").read_text())
-    verdicts = run(*command, "check", "--installed").stdout if OUT_OF_REACH.keys() & names else ""
+def failures(python, stack, names, answers):
     for name in names:
-        got, error = answer(name, *command, "run", "--written-for", WRITTEN_FOR[stack])
-        if package := OUT_OF_REACH.get(name):
-            is_named = re.search(rf"^{package} \S+: upgrade", verdicts.replace("_", "-"), re.M)
-            problem = None if error and is_named else f"should fail, and {package} be named"
-        else:
-            problem = error or (None if agree(answers[name], got) else f"gives {got}")
-        print(stack, name, problem or (f"needs a newer {package}" if package else "ok"), flush=True)
+        got, error = answer(stack, name, python, "-m", "pmap_compat", "run", "--written-for", stack)
+        problem = error or (None if agree(answers[name], got) else f"gives {got}")
+        print(stack, name, problem or "ok", flush=True)
         if problem:
-            yield name
+            yield f"{name} for {stack}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--stacks", nargs="+", choices=WRITTEN_FOR, default=list(WRITTEN_FOR))
-    parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=PROGRAMS)
+    parser.add_argument("--stacks", nargs="+", choices=STACKS, default=STACKS)
+    parser.add_argument("--only", nargs="+", metavar="PROGRAM")
     parser.add_argument("--record", action="store_true")
+    parser.add_argument(
+        "--python",
+        help="use this interpreter, which has the stack. To record one from before 0.4.38, give "
+        "one with its JAX; conda-forge has the jaxlib of those before 0.4.13",
+    )
     args = parser.parse_args()
 
-    folder, failed = args.folder.resolve(), []
+    failed, count = [], 0
     for stack in args.stacks:
+        answers = json.loads((HERE / f"answers/{stack}.json").read_text())
+        names = [name for name in args.only or answers if args.record or name in answers]
+        if not names:
+            continue
+        jax = stack if args.record else format_version(NEWEST)
+        folder = args.folder.resolve() / f"{stack}-{jax}"
+        python = args.python or environment(folder, "3.12", "--no-deps", *pins(stack, names, jax))
         if args.record:
-            record(folder, stack, args.only)
+            record(python, stack, names, answers)
         else:
-            failed += failures(folder, stack, args.only)
-    sys.exit(f"failed: {' '.join(failed)}" if failed else 0)
+            failed += failures(python, stack, names, answers)
+        count += len(names)
+    print(f"{count - len(failed)} passed, {len(failed)} failed")
+    sys.exit(f"failed: {', '.join(failed)}" if failed else not count)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
 """A training step on each library, in the part of its interface that held from 2021 to 2024.
 
-`python -m tests.libraries.early NAME...` prints each program's answer as a line of JSON. Nothing
-here knows of pmap_compat, and the same text runs on the old JAX and on today's.
+`python -m tests.libraries.early NAME` prints one program's answer as JSON. Nothing here
+knows of pmap_compat, and the same text runs on the old JAX and on today's.
 """
 
 import functools
-import importlib
+import importlib.util
 import json
 import sys
 import tempfile
@@ -151,13 +151,12 @@ def brax():
 
     sizes = {"num_envs": 2 * N, "batch_size": 2 * N, "num_minibatches": 1}
     sizes |= {"num_timesteps": 16, "episode_length": 4, "unroll_length": 2}
-    try:
-        train = importlib.import_module("brax.training.agents.ppo.train").train
-    except ModuleNotFoundError:  # Before 0.0.13
-        train = importlib.import_module("brax.training.ppo").train
-        params = train(envs.create_fn("fast"), **sizes, log_frequency=1)[1]
-    else:
-        params = train(envs.get_environment("fast"), **sizes, num_eval_envs=2)[1]
+    if importlib.util.find_spec("brax.training.agents"):
+        ppo = importlib.import_module("brax.training.agents.ppo.train")
+        params = ppo.train(envs.get_environment("fast"), **sizes, num_eval_envs=2)[1]
+    else:  # Up to 0.0.13
+        ppo = importlib.import_module("brax.training.ppo")
+        params = ppo.train(envs.create_fn("fast"), **sizes, log_frequency=1)[1]
     return [leaf for leaf in jax.tree_util.tree_leaves(params) if np.ndim(leaf) == 2]
 
 
@@ -175,5 +174,4 @@ def transformers():
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        print(json.dumps({name: summary(globals()[name]())}), flush=True)
+    print(json.dumps(summary(globals()[sys.argv[1]]())))

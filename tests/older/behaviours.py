@@ -193,6 +193,12 @@ PROBES = {
         and not keeps_the_level(lambda f: lambda xs: lax.map(f, xs))
     ),
     "jax.jit keeps the trace level of its caller": lambda: keeps_the_level(jax.jit),
+    "jax.extend.core.Var can be sorted": lambda: sorted(
+        jax.make_jaxpr(lax.add)(ONE, ONE).jaxpr.invars
+    ),
+    "jax.experimental.array_serialization notes the dtype": lambda: import_module(
+        "jax.experimental.array_serialization.serialization"
+    )._get_metadata(jnp.ones(1))["dtype"],
     "jax.pure_callback passes NumPy arrays": passes_numpy,
     "jax.extend.core.ClosedJaxpr takes jaxpr by name": closes_by_name,
     "jax.extend.core.Primitive.get_bind_params gives a pair": binds_with_subfunctions,

@@ -121,7 +121,8 @@ def misdated(surveys):
     for entry in changed_behaviours():
         shown = [version for version in surveys if entry.name in surveys[version]["behaviours"]]
         before = [version for version in surveys if entry.existed_in(version)]
-        is_probed = "as in" not in entry.name  # Those depend on Python or NumPy.
+        # These depend on the Python, NumPy or TensorStore beside JAX.
+        is_probed = not any(words in entry.name for words in (" as in ", "array_serialization"))
         if is_probed and max(shown, default=None) != max(before, default=None):
             yield f"misdated: {entry.name}"
 

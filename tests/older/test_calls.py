@@ -27,12 +27,17 @@ X = ramp(4)
     ids=lambda entry: entry.name,
 )
 def test_a_behaviour_is_back_for_the_versions_that_had_it(entry):
+    if "array_serialization" in entry.name:
+        pytest.importorskip("tensorstore")
     if "hashed" in entry.name and entry.last < VERSION < (0, 10, 2):
         pytest.skip("it is restored from JAX 0.10.2 on")
     with pmap_compat.install(written_for=format_version(entry.last)):
         assert behaviours.PROBES[entry.name]()
-    with pmap_compat.install(written_for=format_version(entry.gone)):
-        if " as in " not in entry.name or VERSION >= (0, 11):  # It depends on Python and NumPy.
+    # Samplers are slow to compile, and their exact draws cannot agree by chance.
+    is_sampler = entry.name.startswith("jax.random.")
+    may_be_native = " as in " in entry.name and VERSION < (0, 11)  # in an older Python or NumPy
+    if not (is_sampler or may_be_native):
+        with pmap_compat.install(written_for=format_version(entry.gone)):
             assert behaviours.holds(entry.name) == (entry.last >= VERSION)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -48,7 +49,7 @@ def _mapped_axes(sharding: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(axis for axis, names in enumerate(sharding.spec) if names and lengths[axis] == 1)
 
 
-def row_shards(x: jax.Array, shards: list[Any]) -> list[Any]:
+def row_shards(x: jax.Array, shards: Sequence[Any]) -> Sequence[Any]:
     mapped = _mapped_axes(x.sharding, x.shape) if is_output(x) else ()
     return [_Row(shard, mapped) for shard in shards] if mapped else shards
 
@@ -59,14 +60,18 @@ def restore_shard_rank(ledger: Ledger, changed_in: Version) -> None:
         return
     option = config_options.add_settable(ledger, _RANK_OPTION, False)
 
-    def shards(stock: Function, x: jax.Array) -> list[Any]:
+    def shards(stock: Function, x: jax.Array) -> Sequence[Any]:
         return stock(x) if option.value else row_shards(x, stock(x))
 
     def data(stock: Function, x: jax.Array, index: int) -> jax.Array:
         is_row = is_output(x) and not option.value
         return row_shards(x, x.addressable_shards)[index].data if is_row else stock(x, index)
 
-    wrappers = {"addressable_shards": shards, "global_shards": shards, "addressable_data": data}
+    wrappers: dict[str, Function] = {
+        "addressable_shards": shards,
+        "global_shards": shards,
+        "addressable_data": data,
+    }
     for cls in (older.array_class(), older.unexported("jax.random.PRNGKeyArray")):
         for name, wrapper in wrappers.items():
             callers.wrap_method(ledger, cls, name, wrapper, changed_in)
@@ -102,7 +107,8 @@ def restore_spec_equality(ledger: Ledger, changed_in: Version) -> None:
 
 def restore_spec_as_tuple(ledger: Ledger, changed_in: Version) -> None:
     """`isinstance` asks an object for `__class__` once its real type has failed the test."""
-    look_up, reduce = PartitionSpec.__getattribute__, PartitionSpec.__reduce_ex__
+    look_up = PartitionSpec.__getattribute__
+    reduce: Function = PartitionSpec.__reduce_ex__
 
     def __getattribute__(spec: PartitionSpec, name: str) -> Any:
         if name == "__class__" and callers.expects_old(caller := sys._getframe(1), changed_in):
@@ -112,7 +118,7 @@ def restore_spec_as_tuple(ledger: Ledger, changed_in: Version) -> None:
 
     def __reduce_ex__(spec: PartitionSpec, protocol: int) -> Any:
         # In its usual form, pickle would compare the class with `__class__`.
-        _, (cls, parts, options), *_ = reduce(spec, 4)  # type: ignore[misc]
+        _, (cls, parts, options), *_ = reduce(spec, 4)
         return functools.partial(cls, **options), parts
 
     ledger.set(PartitionSpec, "__getattribute__", __getattribute__)

@@ -168,8 +168,11 @@ _RULES: dict[str, Callable[[Ledger], None]] = {
     "jax.vmap draws from each rbg key": samplers.restore_mapped_rbg,
 }
 
-# These only accept more than today's functions do, so every caller may have them.
+# These only take or give more than today's functions do, so every caller may have them.
 _LENIENT: _Wrappers = {
+    "jax.experimental.array_serialization notes the dtype": {
+        older.CHECKPOINT_METADATA: forms.with_dtype
+    },
     "jax.interpreters.partial_eval.trace_to_jaxpr_dynamic separates constants": {
         "jax.interpreters.partial_eval.trace_to_jaxpr_dynamic": jaxprs.trace_to_jaxpr
     },
@@ -201,6 +204,7 @@ _PATCHES: dict[str, Callable[[Ledger], None]] = {
         jaxprs.restore_unhashable_parameters
     ),
     "jax.extend.core.Primitive.get_bind_params gives a pair": jaxprs.restore_bind_params,
+    "jax.extend.core.Var can be sorted": jaxprs.restore_variable_order,
     "jax.jit keeps the trace level of its caller": _in_core(
         "find_top_trace", functools.partial(traces.find_top_trace, jit_has_a_level=False)
     ),

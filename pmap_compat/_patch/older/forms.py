@@ -118,6 +118,11 @@ def make_mesh(stock: Function, /, *args: Any, **kwargs: Any) -> jax.sharding.Mes
     return mesh if is_chosen else jax.sharding.Mesh(mesh.devices, mesh.axis_names)
 
 
+def with_dtype(stock: Function, array: Any, /, **kwargs: Any) -> dict[str, Any]:
+    dtype = np.dtype(array.dtype)
+    return stock(array, **kwargs) | {"dtype": dtype.name if dtype == jnp.bfloat16 else dtype.str}
+
+
 def sequential(stock: Function, /, *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs | {"vmap_method": kwargs.get("vmap_method") or "sequential"})
 

@@ -71,7 +71,8 @@ def _on_host(callback: Callable[..., Any], with_device: bool) -> tuple[Callable[
             "host_callback: a callback can be told its device in nested pmaps only if their axes "
             "have different names. Give each pmap an `axis_name` of its own."
         )
-    row, rows = 0, 1
+    row: Any = 0
+    rows = 1
     for axis in axes:
         row, rows = row * axis.size + jax.lax.axis_index(axis.name), rows * axis.size
     devices = (axes[0].devices or jax.devices(axes[0].backend)) if axes else jax.local_devices()

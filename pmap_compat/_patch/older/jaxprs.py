@@ -35,6 +35,11 @@ def restore_closed_jaxpr(ledger: Ledger) -> None:
     ledger.set(core.ClosedJaxpr, "__init__", __init__)
 
 
+def restore_variable_order(ledger: Ledger) -> None:
+    """KFAC-JAX keys a pytree's dict by variables, for which any fixed order will do."""
+    ledger.set(core.Var, "__lt__", lambda variable, other: id(variable) < id(other))
+
+
 def restore_bind_params(ledger: Ledger) -> None:
     """`get_bind_params` gave subfunctions and parameters. Today the parameters hold both."""
 
@@ -53,6 +58,7 @@ def restore_bind_params(ledger: Ledger) -> None:
 
 def _with_subclasses(cls: type) -> Iterator[type]:
     yield cls
+    subclass: type
     for subclass in cls.__subclasses__():
         yield from _with_subclasses(subclass)
 

@@ -35,7 +35,7 @@ def _unhashable_defaults(ledger: Ledger) -> None:
     stock = dataclasses._get_field  # type: ignore[attr-defined]
 
     def get_field(cls: type, name: str, *args: Any) -> Any:
-        given = getattr(cls, name, None)
+        given: Any = getattr(cls, name, None)
         field = given if isinstance(given, dataclasses.Field) else dataclasses.field(default=given)
         default = field.default
         try:

@@ -185,7 +185,7 @@ def split_dict(dct: Mapping[Any, Any], names: Sequence[Any]) -> list[Any]:
 
 
 _WITHOUT_INSTANCES = "ConcreteArray", "DShapedArray", "GlobalDeviceArray", "MapTracer"
-_BY_LAST_NAME = {
+_BY_LAST_NAME: dict[str, Any] = {
     "NINF": -np.inf,
     "NZERO": -0.0,
     "PZERO": 0.0,

@@ -69,11 +69,11 @@ def editable_folder(distribution: metadata.Distribution) -> Path | None:
 
 
 @functools.cache
-def tried() -> dict[tuple[str, str], str]:
-    """For each name and version in `tried.txt`, the JAX for which it was run."""
+def tried() -> dict[str, list[str]]:
+    """For each JAX in `tried.txt`, the releases that run for it, such as `flax==0.5.3`."""
     lines = Path(__file__).with_name("tried.txt").read_text(encoding="utf-8").splitlines()
     rows = [line.split() for line in lines if not line.startswith("#")]
-    return {pin.partition("==")[::2]: jax for jax, *pins in rows for pin in pins}
+    return {jax: releases for jax, *releases in rows}
 
 
 def floors(jax: _Release, is_installed: bool) -> dict[str, _Release]:

@@ -57,7 +57,7 @@ def _verdict(package: Library, together: RunCommand) -> Iterator[str]:
     elif package.failing:
         yield f"{command} has every name that it uses"
     yield {
-        "run": f"this release trains in pmap_compat's tests, for JAX {package.was_run_for}",
+        "run": f"this release runs in pmap_compat's tests, for JAX {package.was_run_for}",
         "imported": f"it imports under `{together}`, but was not run",
         "read": "it was only read, not imported or run",
     }[_evidence(package)]

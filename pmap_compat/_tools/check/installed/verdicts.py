@@ -42,7 +42,8 @@ class Library:
     @property
     def was_run_for(self) -> str | None:
         """The `--written-for` under which this project's tests run a program on this release."""
-        return distributions.tried().get((self.name, self.version))
+        release = f"{self.name}=={self.version}"
+        return next((jax for jax, pins in distributions.tried().items() if release in pins), None)
 
     def at_the_core(self, needs: list[NeededName]) -> list[NeededName]:
         """Those in the files that its plain import loads. A program may never load the others."""
