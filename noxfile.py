@@ -20,6 +20,7 @@ nox.options.sessions = [
     "plain",
     "one_device",
     "older",
+    "old_stack",
     "differential",
     "journeys",
     "wheel",
@@ -236,12 +237,22 @@ def wheel(session: nox.Session) -> None:
                 session.run("python", "-c", typed)
 
 
-@nox.session(python=python(12))
-def libraries(session: nox.Session) -> None:
-    """Run short programs on frozen libraries of 2024 and 2025 (`-- --only haiku`)."""
+def run_on_old_libraries(session: nox.Session, *options: str) -> None:
     session.install("uv")
     folder = str(session.cache_dir / "libraries")
-    session.run("python", "-m", "tests.libraries.compare", folder, *session.posargs)
+    session.run("python", "-m", "tests.libraries.compare", folder, *options)
+
+
+@nox.session(python=python(12))
+def old_stack(session: nox.Session) -> None:
+    """Train on the Flax, Haiku, Optax and Chex of 2022, against the answers of JAX 0.3.15."""
+    run_on_old_libraries(session, "--stacks", "0.3.15", "--only", "flax", "haiku", "optax", "chex")
+
+
+@nox.session(python=python(12))
+def libraries(session: nox.Session) -> None:
+    """Run short programs on frozen libraries of 2021 to 2025 (`-- --only haiku`)."""
+    run_on_old_libraries(session, *session.posargs)
 
 
 @nox.session
