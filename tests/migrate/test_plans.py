@@ -114,6 +114,23 @@ def passing(w, x):
     return lax.ppermute(x, "batch", [(i, i + 1) for i in range(7)])
 
 
+def flipped(w, x):
+    return lax.pmean(loss(w, x * jnp.flip(x, 0)), "batch")
+
+
+def masked(w, x):
+    mask = x[:, 0] > -9  # All true here, so the numbers would agree.
+    return lax.pmean((mask * (x @ w)).sum() / mask.sum(), "batch")
+
+
+def clipped(w, x):
+    return lax.pmean(jnp.clip(jax.grad(loss)(w, x), -99, 99), "batch")
+
+
+def contrastive(w, x):
+    return lax.pmean(((x * w) @ x.T).mean(), "batch")
+
+
 def slow_learner(w, x):
     return w - 3e-6 * lax.pmean(jax.grad(loss)(w, x - x.max(0)), "batch")
 
@@ -125,6 +142,10 @@ def slow_learner(w, x):
         (noisy, [jax.random.split(jax.random.PRNGKey(0), 8)], "key has a row for each device"),
         (centred, [], "flows back into them"),
         (slow_learner, [], "mixes the examples of one device"),
+        (flipped, [], "mixes the examples of one device (rev"),
+        (masked, [], "works on its own partial result (div"),
+        (clipped, [], "works on its own partial result"),
+        (contrastive, [], "mixes the examples of one device (dot_general"),
         (passing, [], "ppermute at tests/migrate/test_plans.py"),
     ],
 )
@@ -134,6 +155,20 @@ def test_shard_map_comes_with_its_reason(fun, more, reason):
     assert plan.target == "shard_map" and reason in plan.reasons[0]
     assert [plan.roles["w"], plan.roles["x"]] == ["replicated", "batch"]
     assert_adapter_equals(plan, f, W, X, *more, names={fun.__name__: fun})
+
+
+def test_a_sum_of_means_has_another_scale_on_the_whole_batch():
+    def summed(w, x):
+        return w - 1e-9 * lax.psum(jax.grad(loss)(w, x), "batch")  # too small to show
+
+    def weighted(w, x):
+        labels = (x[:, 0] > 0).astype(int)
+        picked = (x * w)[jnp.arange(len(x)), labels]
+        total, count = lax.psum((picked.sum(), (labels >= 0).sum()), "batch")
+        return total / count + (w**2).sum()
+
+    assert plan_migration(pmap(summed, "batch"), W, X).target == "shard_map"
+    assert plan_migration(pmap(weighted, "batch"), W, X).target == "jit"
 
 
 def test_equal_values_prove_nothing_and_a_lost_pmean_is_pointed_out():

@@ -17,7 +17,7 @@ from pmap_compat import _events
 from pmap_compat._observers import Map
 from pmap_compat._tools.compare.comparator import unequal_row
 from pmap_compat._tools.migrate import body, whole_batch
-from pmap_compat._tools.migrate.facts import Signature, WholeBatch
+from pmap_compat._tools.migrate.facts import INNER, TRACED, Signature, WholeBatch
 from pmap_compat._tools.migrate.watcher import Process
 from pmap_compat._tools.trace import effects
 from pmap_compat._tools.trace.flow import FlowListener
@@ -29,9 +29,6 @@ _GRACE_SECONDS = 30
 _MOST_TRACES = 16  # for one place: a factory's maps, or calls with other shapes or static values
 # How many elements of a result are kept along each axis: in early calls, and in most later ones.
 _FINE, _COARSE = 64, 4
-
-TRACED = "it is called under jit, grad or another transformation, where it has no values"
-INNER = "it runs inside another map"
 
 
 @dataclasses.dataclass

@@ -237,8 +237,6 @@ class Classes:
     def solve(self, copies_for_all: bool = False) -> Solution:
         """With `copies_for_all`, a reader gets its axis back also where the map only returns it."""
         solution = Solution(self)
-        for token, reason in sorted(self._objections, key=self._rank):
-            solution.keep([token], reason)
         kinds: dict[Token, set[str]] = defaultdict(set)
         for idiom, leaves in self.makers.values():
             for token in leaves.values():
@@ -250,6 +248,10 @@ class Classes:
                 solution.candidates[leader] = min(own)
             else:
                 solution.keep([leader], Reason("it is a batch in one place, and state in another"))
+        while solution.keep_all(self._unproven(solution)):  # first, since it is the best reason
+            pass
+        for token, reason in sorted(self._objections, key=self._rank):
+            solution.keep([token], reason)
         self._heed_readers(solution, copies_for_all)
         while solution.keep_all(self._consequences(solution)):
             pass

@@ -131,7 +131,10 @@ class Editor:
         fits = len(inner + ", ".join(new)) < _WIDTH
         added = "".join(f",{self.newline}{inner}{x}" for x in ([", ".join(new)] if fits else new))
         opening = text.start(first)
-        if call.lineno == call.end_lineno and text.code[opening - 1] == "(":
+        aligned = " " * (opening - text.line_start(opening)) + ", ".join(new)
+        if call.lineno == call.end_lineno and len(aligned) + text.line_end(end)[0] - end <= _WIDTH:
+            self._edits.append(Edit(end, end, f",{self.newline}{aligned}"))
+        elif call.lineno == call.end_lineno and text.code[opening - 1] == "(":
             self._edits.append(Edit(opening, opening, self.newline + inner))
             self._edits.append(Edit(end, closing, f"{added},{self.newline}{indent}"))
         else:

@@ -14,6 +14,9 @@ from pmap_compat._tools.trace.flow import OTHER, Path, Token
 if TYPE_CHECKING:  # The program's processes need none of the code that reads source.
     from pmap_compat._tools.migrate.project import Project
 
+TRACED = "it is called under jit, grad or another transformation, where it has no values"
+INNER = "it runs inside another map"
+
 
 class Leaf(NamedTuple):
     path: Path  # an input's begins with 0 for a positional argument, or 1 for a keyword
@@ -70,6 +73,10 @@ class Mapped:
     limit: str | None = None  # why nothing more can be said of it
     calls: int = 0
 
+    @property
+    def name(self) -> str:
+        return self.function.rpartition("<locals>.")[2]
+
     @classmethod
     def described(cls, site: ast.AST | None, fields: dict[str, Any], folder: str) -> Mapped:
         """With its files named from `folder`."""
@@ -96,6 +103,7 @@ class Facts:
         self.ran: set[ast.AST] = set()
         self.on_host: set[ast.AST] = set()
         self.seen: dict[ast.AST, set[Seen]] = defaultdict(set)
+        self.filled: dict[ast.AST, set[Seen]] = defaultdict(set)  # put into its value afterwards
         self.links: set[tuple[Token | None, Token]] = set()
         # For each map's site, the functions that its trace ran and the outcomes of their branches.
         self.traced: dict[ast.AST | None, dict[ast.AST, set[bool | None]]] = defaultdict(dict)
@@ -115,8 +123,9 @@ class Facts:
         self.on_host.update(nodes[number] for number in report["on_host"])
         for number in report["plain"]:
             self.seen[nodes[number]].add(Seen((), OTHER, ()))
-        for number, path, fields, shape in report["seen"]:
-            self.seen[nodes[number]].add(Seen(tuple(path), token(fields), tuple(shape)))
+        for table, entries in ((self.seen, report["seen"]), (self.filled, report["filled"])):
+            for number, path, fields, shape in entries:
+                table[nodes[number]].add(Seen(tuple(path), token(fields), tuple(shape)))
         self.links.update((old and token(old), token(new)) for old, new in report["links"])
         for site, number, outcome in report["traced"]:
             self.traced[nodes.get(site)].setdefault(nodes[number], set()).add(outcome)

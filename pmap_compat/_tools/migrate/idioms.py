@@ -155,7 +155,8 @@ class Idioms:
         axis = options.get("axis") or (len(given) == 3 and ast.unparse(given[2]))
         if word == "repeat" and axis == "0" and (copied := self._expanded(operand)):
             return Idiom(COPIES, (copied,))
-        return None
+        is_of_a_number = word == "repeat" and not axis  # Any other has too many elements.
+        return Idiom(COPIES, (operand,)) if is_of_a_number else None
 
     def _array_function(self, call: ast.AST) -> str:
         name = self._project.dotted(call.func) if isinstance(call, ast.Call) else ""

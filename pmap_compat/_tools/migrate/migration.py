@@ -116,7 +116,11 @@ def _attempts(migration: Migration) -> Iterator[tuple[str, Solution | None, str]
     project, facts, classes = migration.project, migration.facts, migration.classes
     solution = classes.solve(copies_for_all=True)
     own = [plain_jit.own_obstacle(project, solution, mapped) for mapped in facts.maps]
-    blockers = (f"{x.function} needs it too" for x, obstacle in zip(facts.maps, own) if obstacle)
+    blockers = (
+        f"{x.name} needs it, and all the maps of a program have one target"
+        for x, obstacle in zip(facts.maps, own)
+        if obstacle
+    )
     shared = next(blockers, None) or next(
         plain_jit.shared_obstacles(project, facts, solution), None
     )

@@ -13,7 +13,7 @@ from pmap_compat._tools.migrate import axes, helper, tidy
 from pmap_compat._tools.migrate.axes import BATCH, REPLICATED, ROWS
 from pmap_compat._tools.migrate.classes import Reader, Solution, is_decorator
 from pmap_compat._tools.migrate.editor import Editor
-from pmap_compat._tools.migrate.facts import Facts
+from pmap_compat._tools.migrate.facts import TRACED, Facts
 from pmap_compat._tools.migrate.helper import JIT
 from pmap_compat._tools.migrate.idioms import Idiom, without_first_size
 from pmap_compat._tools.migrate.plain_jit import REDUCTIONS
@@ -131,7 +131,7 @@ class Rewriter:
         ]
         is_unknown = any(x not in self._facts.ran and not isinstance(x, ast.alias) for x in pmaps)
         is_crowded = any(signature.rows > self._facts.devices for signature in signatures)
-        if is_unknown or is_crowded or any(not mapped.traces or mapped.limit for mapped in maps):
+        if is_unknown or is_crowded or any(mapped.limit not in (None, TRACED) for mapped in maps):
             yield "vmap"
         if any("axis_size" in file.text.code for file in files):
             yield "axis_size"

@@ -58,7 +58,7 @@ def _functions(migration: Migration, rewrite: Rewrite) -> Iterator[str]:
             continue
         why = WHY_JIT if rewrite.target == JIT else migration.against_jit[i]
         line = "`{}` ({}:{}): `{}`, because {}.".format(
-            mapped.function, *mapped.mapped_at, rewrite.target, why
+            mapped.name, *mapped.mapped_at, rewrite.target, why
         )
         if solution := rewrite.solution:
             roles = grouped(
@@ -91,14 +91,14 @@ def _kept(migration: Migration, solution: Solution | None) -> Iterator[str]:
         for reason, names in by_reason.items():
             if reason and not is_in_library(migration, mapped):
                 line = f" (`{migration.project.quote(reason.node)}`)" if reason.node else ""
-                yield f"{_listed(names)} of `{mapped.function}`: {reason.text}{line}."
+                yield f"{_listed(names)} of `{mapped.name}`: {reason.text}{line}."
 
 
 def _left_alone(migration: Migration) -> Iterator[str]:
     for mapped in migration.facts.maps:
         if is_in_library(migration, mapped):
             yield "`{}` is mapped by a library ({}:{}), which still calls `jax.pmap`.".format(
-                mapped.function, *mapped.mapped_at
+                mapped.name, *mapped.mapped_at
             )
     project = migration.project
     others = [

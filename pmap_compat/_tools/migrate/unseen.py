@@ -32,20 +32,20 @@ class Unseen:
         self._attributes: dict[Any, set[Token]] = defaultdict(set)  # by name
         self._globals: dict[str, set[Seen]] = defaultdict(set)
         self._given: dict[Any, set[Token]] = defaultdict(set)  # what each function returned
-        for node, entries in facts.seen.items():
+        for node, entries in (*facts.seen.items(), *facts.filled.items()):
             if any(seen.token != OTHER for seen in entries):
                 self._index(node, entries)
         files = project.files.values()
+        classes = [node for file in files for node in file.tree.all(ast.ClassDef)]
+        self._methods: dict[Any, list[ast.AST]] = defaultdict(list)  # by name
+        for method in (x for node in classes for x in node.body if isinstance(x, ast.FunctionDef)):
+            self._methods[method.name].append(method)
         self._stored = {a.attr for f in files for a in f.tree.all(ast.Attribute) if _is_stored(a)}
 
     def _index(self, node: Any, entries: set[Seen]) -> None:
         file, parent = self._project.home(node), self._project.parent(node)
         tokens = {seen.token for seen in entries}
         bindings = self._bindings(node) if _is_load(node) else [node]
-        if _is_load(node) and isinstance(parent, (ast.Attribute, ast.Call)):
-            # A container that is filled under one name is filled under its other names too.
-            values = [file.names.assigned(b) for b in bindings if isinstance(b, ast.Name)]
-            bindings += [b for x in values if isinstance(x, ast.Name) for b in self._bindings(x)]
         for binding in bindings:
             self._held[binding] |= entries
             name = getattr(binding, "id", None) or getattr(binding, "name", None)
@@ -93,7 +93,7 @@ class Unseen:
                 tokens |= self._attributes[node.attr]
             if self._project.dotted(node.value):  # perhaps a module of the project
                 tokens |= self._along(file, node, self._globals[node.attr])
-            tokens |= {("code", method) for method in self._methods[node.attr]}
+            tokens |= {("code", method) for method in self._methods.get(node.attr, ())}
         return tokens
 
     def _of_variable(self, file: File, name: ast.Name) -> set[Token]:
@@ -103,12 +103,23 @@ class Unseen:
             return _tokens(self._held[b] for b in own if _scope(file, b) is _scope(file, name))
         bindings = self._bindings(name)
         entries = set().union(*(self._held.get(binding, ()) for binding in bindings))
+        if selves := next(filter(None, map(self._selves, bindings)), None):
+            if getattr(file.tree.parents[name], "attr", None) in self._methods:
+                return set()  # The method's own lines show what it does with the object.
+            entries = entries.union(*(self._held.get(other, ()) for other in selves))
         aliases = [b.name for b in bindings if isinstance(b, ast.alias)]
         for imported in aliases if bindings or not file.names.starred else [name.id]:
             entries |= self._globals[imported]
         classes = [b for b in bindings if isinstance(b, ast.ClassDef)]
         makers = [f for c in classes for f in c.body if getattr(f, "name", "") == "__init__"]
         return self._along(file, name, entries) | {("code", maker) for maker in makers}
+
+    def _selves(self, binding: ast.AST) -> list[ast.AST]:
+        """For the `self` of a method, that of every method of its class."""
+        if getattr(binding, "arg", None) != "self":
+            return []
+        owner = self._project.parent(self._project.parent(self._project.parent(binding)))
+        return [node for node in ast.walk(owner) if getattr(node, "arg", None) == "self"]
 
     def _along(self, file: File, node: ast.AST, entries: set[Seen]) -> set[Token]:
         """Of a variable's contents, those that `variable.a["b"]` reaches."""
@@ -129,7 +140,7 @@ class Unseen:
         for kind, function, *_ in (token for token in pending if len(token) > 1):
             if kind == "code" and function not in self._idioms.helpers:
                 parameters = (x for x in ast.walk(function.args) if isinstance(x, ast.arg))
-                more = set().union(*map(self._facts.tokens, parameters))
+                more = set().union(*(self._facts.tokens(x) for x in parameters if x.arg != "self"))
                 if not (("code", function) in tokens and self._is_called_for_effect(node)):
                     more |= self._given[function]
                 pending += more - found
@@ -139,16 +150,6 @@ class Unseen:
     def _is_called_for_effect(self, node: ast.AST) -> bool:
         call = self._project.home(node).tree.call_of(node)
         return call is not None and isinstance(self._project.parent(call), ast.Expr)
-
-    @functools.cached_property
-    def _methods(self) -> dict[str, list[ast.AST]]:
-        methods = defaultdict(list)
-        for node in self._facts.ran:
-            if isinstance(node, ast.FunctionDef) and isinstance(
-                self._project.parent(node), ast.ClassDef
-            ):
-                methods[node.name].append(node)
-        return methods
 
     def one_sided_branches(self, mapped: Mapped) -> list[ast.AST]:
         """The branches in the map's body that went only one way. Mere checks are left out."""
@@ -166,9 +167,16 @@ class Unseen:
                 x for x in ast.walk(branch) if probes.is_probed(x) and x not in self._facts.ran
             ]
             draws = any(self._project.dotted(x).startswith("jax.random.") for x in unrun)
-            if has_statics or draws or self._communicates((leaves_early and function) or branch):
+            is_chosen = has_statics and self._has_variable(branch.test)  # type: ignore[attr-defined]
+            if is_chosen or draws or self._communicates((leaves_early and function) or branch):
                 return branch
         return None
+
+    def _has_variable(self, test: ast.AST) -> bool:
+        """Whether it reads what a static argument may have set; `self` holds settings."""
+        file = self._project.home(test)
+        names = (x for x in ast.walk(test) if isinstance(x, ast.Name) and x.id != "self")
+        return any(file.scopes.owner(x.id, x) not in (None, file.tree.root) for x in names)
 
     def _communicates(self, code: ast.AST) -> bool:
         return bool(_words(code) & self._communicating)

@@ -28,6 +28,7 @@ OTHER: Token = ("other",)  # anything that is not followed, such as a number or 
 RECORD_CLASS: Token = ("record class",)  # a class whose constructor only stores what it is given
 PMAP: Token = ("pmap",)  # the function that makes maps
 PADDING_WRAPPER: Token = ("pad_shard_unpad",)
+_MUTABLE: Token = ("mutable",)  # never recorded
 ANY_PART = "*"  # in a path: an item of a long collection, or a key that source cannot spell
 
 _PLAIN = frozenset({int, float, bool, str, bytes, complex, range, slice, type(None)})
@@ -53,6 +54,8 @@ class FlowListener:
         self._sites: weakref.WeakKeyDictionary[Map, int] = weakref.WeakKeyDictionary()
         self._kinds: dict[type, str] = {}
         self._repeats: dict[int, int] = {}
+        self._empty: dict[tuple[int, Path], Any] = {}  # the last such container at each place
+        self._holders: dict[int, set[tuple[int, Path]]] = {}  # those places, by its id
         self._local = threading.local()
         self.modules: set[str] = set()  # the names of those that have probes
         self.ran: set[int] = set()
@@ -60,6 +63,8 @@ class FlowListener:
         self.seen: set[tuple[int, Path, Token, tuple[int, ...]]] = set()  # the last is a shape
         self.links: set[tuple[Token | None, Token]] = set()  # an array's old token and its new one
         self.traced: set[tuple[int | None, int, bool | None]] = set()  # map, branch, its outcome
+        # What was later put into a container that an expression had shown while it was empty.
+        self.filled: set[tuple[int, Path, Token, tuple[int, ...]]] = set()
         self.on_host: set[int] = set()  # the expressions that had a NumPy array
 
     # What the probes call.
@@ -132,24 +137,46 @@ class FlowListener:
         """Returns the number of leaves."""
         self.ran.add(node)
         leaves = list(self._leaves(self._claim(node, value), (), set()))
-        for path, leaf, token in leaves:
-            if token is None:
-                old, token = self.token_of(leaf), ("at", node, path)
-                if old is OTHER:
-                    self.links.add((None, token))
-                    self.give(leaf, token)
-                elif (tag := self._tags[id(leaf)]).birth > since:
-                    # A call that made it. Each caller of a helper then has tokens of its own.
-                    self.links.add((old, token))
-                    tag.token = token
-                else:
-                    token = old
-                if self._kinds[type(leaf)] == "numpy":
-                    self.on_host.add(node)
-                self.seen.add((node, path, token, leaf.shape))
-            else:
-                self.seen.add((node, path, token, ()))
+        found = [
+            (path, token, ()) if token else (path, self._array(node, path, leaf, since), leaf.shape)
+            for path, leaf, token in leaves
+            if token is not _MUTABLE
+        ]
+        self.seen.update((node, *entry) for entry in found)
+        for path, container, _ in (leaf for leaf in leaves if leaf[2] is _MUTABLE):
+            self._note_container(node, path, container, found)
         return len(leaves)
+
+    def _array(self, node: int, path: Path, array: Any, since: int) -> Token:
+        if self._kinds[type(array)] == "numpy":
+            self.on_host.add(node)
+        old, new = self.token_of(array), ("at", node, path)
+        if old is OTHER:
+            self.links.add((None, new))
+            self.give(array, new)
+        elif (tag := self._tags[id(array)]).birth > since:
+            # This call made it. So each caller of a helper gets tokens of its own.
+            self.links.add((old, new))
+            tag.token = new
+        else:
+            return old
+        return new
+
+    def _note_container(self, node: int, path: Path, container: Any, found: list[Any]) -> None:
+        """A list that is filled under one name is filled under its other names too."""
+        parts = container.values() if isinstance(container, dict) else container
+        if len(container) <= _END and all(type(part) in _PLAIN for part in parts):
+            place = node, path
+            if holders := self._holders.get(old := id(self._empty.get(place))):
+                holders.discard(place)
+                if not holders:
+                    self._holders.pop(old, None)
+            self._empty[place] = container  # which keeps its id from being used again
+            self._holders.setdefault(id(container), set()).add(place)
+        elif holders := self._holders.get(id(container)):
+            inside = [(at[len(path) :], *rest) for at, *rest in found if at[: len(path)] == path]
+            for holder, start in list(holders):
+                self.filled.update((holder, start + at, *rest) for at, *rest in inside)  # type: ignore[misc]
 
     def _leaves(
         self, value: Any, path: Path, within: set[int]
@@ -168,6 +195,8 @@ class FlowListener:
             if kind == "object":  # To `jax.tree.map` it is one leaf.
                 tokens = OTHER, *self._callable(type(value).__call__)
                 yield from ((path, value, token) for token in tokens)
+            elif type(value) in (list, dict, collections.deque, collections.defaultdict):
+                yield path, value, _MUTABLE
             within.add(id(value))
             for key, part in _parts(value, kind):
                 if part is not None or kind == "object":
@@ -201,7 +230,7 @@ class FlowListener:
 
     def facts(self) -> dict[str, Any]:
         """All that was noted, as JSON."""
-        names = "ran", "plain", "seen", "links", "traced", "on_host"
+        names = "ran", "plain", "seen", "filled", "links", "traced", "on_host"
         return {name: list(getattr(self, name)) for name in names}
 
 

@@ -1,8 +1,6 @@
-"""Linear regression on 2 processes of 2 devices, which this script starts on loopback."""
+"""Linear regression, on one process or as one of a cluster that the test starts on loopback."""
 
 import os
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -18,20 +16,21 @@ def train_step(weights, x, y):
 def train():
     p_train_step = jax.pmap(train_step, "batch", donate_argnums=0)
     rng, devices = np.random.default_rng(jax.process_index()), jax.local_devices()
-    weights = jax.device_put_replicated(np.zeros(3, np.float32), devices)
+    start = np.full(3, jax.process_index(), np.float32)  # equal only within each process
+    weights = jax.device_put_replicated(start, devices)
+    keys = jax.random.split(jax.random.key(jax.process_index()), len(devices))
     for _ in range(6):
         x = rng.normal(size=(16, 3)).astype(np.float32)
         y = x @ np.float32([2, -3, 0.5])
         x, y = x.reshape(len(devices), -1, 3), y.reshape(len(devices), -1)
-        weights, _ = p_train_step(weights, x, y)
-    print("weights", np.asarray(weights[0]))
+        weights, loss = p_train_step(weights, x, y)
+    print("weights", *np.asarray(weights[0]), "losses", *np.asarray(loss))
+    if jax.process_index() == 0:  # A map without an axis name needs no other process.
+        draw = jax.pmap(lambda w, key, s: w * s + jax.random.normal(key), in_axes=(0, 0, None))
+        print("draws", *np.ravel(draw(weights, keys, 2.0)))
 
 
 if __name__ == "__main__":
     if "CLUSTER" in os.environ:
         cluster.join()
-        train()
-    else:
-        workers = cluster.launch(Path(__file__).stem, seconds=60)
-        print(*(worker.output for worker in workers))
-        sys.exit(any(worker.status != 0 for worker in workers))
+    train()
