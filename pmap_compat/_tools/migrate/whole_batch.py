@@ -151,6 +151,8 @@ class _Reader:
                 raise obstacle("a statistic of each device's examples flows back into them")
             if (kind := self._kind_of_examples(one, other, kinds)) is None:
                 raise obstacle("it mixes the examples of one device")
+            if kind == POSITIONS:  # They wrap around at the size of the batch, which differs.
+                return _Value(kind)
         elif PARTIAL in kinds:
             kind = PARTIAL
         elif contents.inner_jaxprs(one) and str(one.params) != str(other.params):
