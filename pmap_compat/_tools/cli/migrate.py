@@ -79,6 +79,7 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _progress(message: str) -> None:
+    sys.stdout.flush()  # Both may go to one file.
     say(f"pmap-compat migrate: {message}")
 
 

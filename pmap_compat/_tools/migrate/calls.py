@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from pmap_compat import _events
+from pmap_compat._jax.private_names import COMBINED_REDUCTIONS
 from pmap_compat._observers import Map
 from pmap_compat._tools.compare.comparator import unequal_row
 from pmap_compat._tools.migrate import body, whole_batch
@@ -51,6 +52,8 @@ class _Place:
 class CallWatcher:
     def __init__(self, process: Process) -> None:
         self._process, self._settings = process, process.settings
+        # The edited program reduces each leaf alone. Another order would round differently.
+        COMBINED_REDUCTIONS.on = False
         self._top_level = TopLevel()
         self._running = threading.local()
         self._places: dict[Hashable, _Place] = {}

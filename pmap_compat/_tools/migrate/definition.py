@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import keyword
+import re
 import textwrap
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -26,6 +27,8 @@ def with_shard_map(function: str, is_plain: bool, levels: list[dict[str, str]]) 
     for options in reversed(levels):
         call = f"sharded({', '.join([call, *(f'{k}={v}' for k, v in options.items())])})"
     features = {"sharded", *(["vmap"] if len(levels) > 1 else []), *(k for x in levels for k in x)}
+    if any(re.search(r"\d|None", x.get(k, "")) for x in levels for k in ("in_axes", "out_axes")):
+        features.add("own_axes")
     source = f"{helper_source(SHARD_MAP, features)}\n\n{note}\n{stem}_sharded = {call}\n"
     return Definition(source, f"{stem}_sharded")
 

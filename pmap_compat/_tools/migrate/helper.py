@@ -10,15 +10,32 @@ from pathlib import Path
 JIT, SHARD_MAP = "jit", "shard_map"  # the targets, each with its own helper
 MODULE = "spmd"
 
-_FEATURE = re.compile(r"  #: (\w+)$")
+# The optional parameters of `sharded`, each with the feature that it needs.
+OPTIONS = {
+    "static_broadcasted_argnums": ("static", "()"),
+    "donate_argnums": ("donated", "()"),
+    **{name: (name, "None") for name in ("devices", "backend", "axis_size")},
+}
+# In a template, a line may end in `#: feature`, and a part of one may be «feature:text». With `!`
+# before the feature, it is for programs that do without it.
+_OPTIONAL_LINE = re.compile(r"(.*)  #: (!?)(\w+)\n")
+_OPTIONAL_PART = re.compile(r"«(!?)(\w+):(.*?)»")
 
 
 def helper_source(target: str, wanted: Collection[str]) -> str:
-    """`wanted` names functions, and the features whose lines end in `#: feature`."""
-    lines = (Path(__file__).with_name("helpers") / f"{target}.py.txt").read_text().splitlines()
-    marks = map(_FEATURE.search, lines)
-    kept = [_FEATURE.sub("", x) for x, mark in zip(lines, marks) if not mark or mark[1] in wanted]
-    header, *functions = "\n".join(kept).split("\n\n\n")
+    """`wanted` names functions, features, and the keywords that are given to `sharded`."""
+    options = [f"{name}={default}" for name, (_, default) in OPTIONS.items() if name in wanted]
+    features = {*wanted, *(OPTIONS[name][0] for name in OPTIONS if name in wanted)}
+
+    def chosen(negation: str, feature: str, text: str) -> str:
+        return text if (feature in features) != bool(negation) else ""
+
+    text = (Path(__file__).with_name("helpers") / f"{target}.py.txt").read_text(encoding="utf-8")
+    text = _OPTIONAL_LINE.sub(lambda m: chosen(m[2], m[3], f"{m[1]}\n"), text)
+    text = _OPTIONAL_PART.sub(lambda m: chosen(*m.groups()), text)
+    gap = ",\n" + " " * len("def sharded(") if len(options) > 1 else ", "
+    text = text.replace("«options»", gap + ", ".join(options) if options else "")
+    header, *functions = text.rstrip().split("\n\n\n")
     texts = {text.removeprefix("def ").partition("(")[0]: text for text in functions}
     needed = [name for name in texts if name in wanted]
     for name in needed:

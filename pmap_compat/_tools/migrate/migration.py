@@ -70,6 +70,8 @@ def migrate(
         second = runner.repeat(first, rewrite.changes, helper=rewrite.module, jitted=jitted)
         _heed_signal(second)
         proof = prove(first, second, unsteady or ())
+        if proof.problem:
+            say(f"it does not agree: {proof.problem.splitlines()[0]}")
         if proof.problem and not proof.has_crashed and unsteady is None:
             say("running the original again, to see whether it repeats itself")
             _heed_signal(control := runner.repeat(first))

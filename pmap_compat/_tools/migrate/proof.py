@@ -188,20 +188,27 @@ def _same_arrays(old: list[np.ndarray], new: list[np.ndarray]) -> bool:
 
 def _same_pickles(old: bytes, new: bytes) -> bool:
     """Without running them. An array is a string of bytes there, whose type is tried out."""
-    before, after = (
-        [np.float64(x).tobytes() if isinstance(x, float) else bytes(x) for x in _numbers(data)]
-        for data in (old, new)
-    )
 
-    def is_close(one: bytes, other: bytes) -> bool:
-        types = [dtype for dtype in ("f4", "f8") if len(one) % int(dtype[1]) == 0]
-        pairs = ((np.frombuffer(one, dtype), np.frombuffer(other, dtype)) for dtype in types)
-        return one == other or any(not difference(*pair) for pair in pairs)
+    def is_close(one: object, other: object) -> bool:
+        if isinstance(one, float) and isinstance(other, float):
+            return not difference(np.array(one), np.array(other))
+        if isinstance(one, str) and isinstance(other, str):
+            return _same_line(one, other)
+        if isinstance(one, bytes) and isinstance(other, bytes) and len(one) == len(other):
+            types = [dtype for dtype in ("f4", "f8") if len(one) % int(dtype[1]) == 0]
+            pairs = ((np.frombuffer(one, dtype), np.frombuffer(other, dtype)) for dtype in types)
+            return one == other or any(not difference(*pair) for pair in pairs)
+        return one == other
 
-    return [*map(len, before)] == [*map(len, after)] and all(map(is_close, before, after))
+    before, after = list(_pickled_values(old)), list(_pickled_values(new))
+    return len(before) == len(after) and all(map(is_close, before, after))
 
 
-def _numbers(pickled: bytes) -> Iterator[float | bytes | bytearray]:
-    for _, value, _ in pickletools.genops(pickled):
-        if isinstance(value, float) or (isinstance(value, (bytes, bytearray)) and len(value) > 1):
-            yield value
+def _pickled_values(data: bytes) -> Iterator[object]:
+    """Its numbers, bytes and strings. Whether equal strings are stored once differs between runs."""
+    strings = set()
+    for operation, value, _ in pickletools.genops(data):
+        is_reference = operation.name.endswith(("PUT", "GET", "FRAME"))
+        if value is not None and not is_reference and not (type(value) is str and value in strings):
+            strings.add(value if type(value) is str else None)
+            yield bytes(value) if isinstance(value, bytearray) else value

@@ -39,6 +39,8 @@ STAND_INS = {
 }
 _JIT_KEYWORDS = {"static_broadcasted_argnums": "static_argnums", "donate_argnums": "donate_argnums"}
 _IDLE_KEYWORDS = {"global_arg_shapes", "oversubscribe", "rows_at_once"}  # They change no result.
+_AXES = "in_axes", "out_axes"
+_LIBRARIES = "jax.", "flax.", "numpy."
 # These copy a value to the host, or turn it into text.
 _CONSUMERS = {
     "float",
@@ -133,8 +135,18 @@ class Rewriter:
         is_crowded = any(signature.rows > self._facts.devices for signature in signatures)
         if is_unknown or is_crowded or any(mapped.limit not in (None, TRACED) for mapped in maps):
             yield "vmap"
-        if any("axis_size" in file.text.code for file in files):
-            yield "axis_size"
+        # A keyword may reach the helper through a `partial`, a wrapper or a dict.
+        for file in files:
+            for keyword in file.tree.all(ast.keyword):
+                callee = file.names.callee(file.tree.parents[keyword]) or "pmap"
+                if keyword.arg in (*_AXES, *helper.OPTIONS) and (
+                    "pmap" in callee or not callee.startswith(_LIBRARIES)
+                ):
+                    yield "own_axes" if keyword.arg in _AXES else keyword.arg
+            strings = (node.value for node in file.tree.all(ast.Constant))
+            yield from (
+                "own_axes" if x in _AXES else x for x in strings if x in (*_AXES, *helper.OPTIONS)
+            )
         lowered = (
             x.value for file in files for x in file.tree.all(ast.Attribute) if x.attr == "lower"
         )
