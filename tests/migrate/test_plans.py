@@ -138,13 +138,13 @@ def slow_learner(w, x):
 @pytest.mark.parametrize(
     ("fun", "more", "reason"),
     [
-        (noisy, [jax.random.split(jax.random.key(0), 8)], "key has a row for each device"),
-        (noisy, [jax.random.split(jax.random.PRNGKey(0), 8)], "key has a row for each device"),
+        (noisy, [jax.random.split(jax.random.key(0), 8)], "key keeps its leading axis"),
+        (noisy, [jax.random.split(jax.random.PRNGKey(0), 8)], "key keeps its leading axis"),
         (centred, [], "flows back into them"),
         (slow_learner, [], "mixes the examples of one device"),
         (flipped, [], "mixes the examples of one device (rev"),
-        (masked, [], "works on its own partial result (div"),
-        (clipped, [], "works on its own partial result"),
+        (masked, [], "before that is summed (div"),
+        (clipped, [], "before that is summed"),
         (contrastive, [], "mixes the examples of one device (dot_general"),
         (passing, [], "ppermute at tests/migrate/test_plans.py"),
     ],

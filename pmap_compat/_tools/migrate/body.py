@@ -183,5 +183,6 @@ def _is_plain(fun: Any) -> bool:
         return False
     scope, _, name = fun.__qualname__.rpartition(".")
     bound = fun.__globals__.get(name, fun)
-    bound = nest(map)[-1].fun if (map := map_of(bound)) else bound
+    if mapped := map_of(bound):  # under a pmap decorator, which goes
+        bound = nest(mapped)[-1].fun
     return name.isidentifier() and (scope.endswith("<locals>") if scope else bound is fun)

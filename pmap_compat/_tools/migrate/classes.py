@@ -24,6 +24,7 @@ from pmap_compat._tools.trace.flow import ANY_PART, OTHER, PADDING_WRAPPER, PMAP
 
 Leaves = dict[Path, Token]
 
+_MADE_AS_ROWS = "it is made as rows"
 _MOST_COPIES = 3  # places at which one class is given its axis back; more would not read well
 _LONGEST_AXES = 80  # characters for one argument
 
@@ -57,8 +58,11 @@ class Classes:
         self.inputs: dict[Any, Leaves] = defaultdict(dict)  # by the site of the map
         self.outputs: dict[Any, Leaves] = defaultdict(dict)
         self._doubts = [(mapped, self.unseen.doubt(mapped)) for mapped in facts.maps]
-        self._find_makers()
+        self._strangers: set[Token] = set()  # of unknown origin, and given to no map
+        unknown = self._follow_links()
         self._find_ports()
+        self._object_to(unknown)
+        self._find_makers()
         self._find_readers()
         for node, tokens in self.unseen.reached():
             is_other = project.home(node).name in project.importers
@@ -77,9 +81,10 @@ class Classes:
 
     def _join(self, tokens: Iterable[Token], node: ast.AST | None) -> Token:
         """Make one class of them. What is not a followed array would keep its shape."""
-        arrays = [token for token in set(tokens) if token[0] in ("at", "result", "input")]
-        if len(arrays) < len(set(tokens)):
-            self._object(arrays, Reason("it shares its place with values of unknown origin", node))
+        tokens = set(tokens)
+        arrays = [token for token in tokens if token[0] in ("at", "result", "input")]
+        if len(arrays) < len(tokens) or not self._strangers.isdisjoint(arrays):
+            self._object(arrays, Reason("it shares a line with values of unknown origin", node))
         for token in arrays[1:]:
             self._leaders[self.leader(token)] = self.leader(arrays[0])
         return arrays[0] if arrays else OTHER
@@ -104,15 +109,33 @@ class Classes:
             else:
                 self._objections.append((token, reason))
 
-    def _find_makers(self) -> None:
+    def _follow_links(self) -> list[Token]:
+        """Returns the tokens of the arrays that no idiom made."""
+        unknown = []
         for old, new in self._facts.links:
             idiom = self.idioms.at(new[1])
             if idiom and idiom.kind != FIRST:
                 continue
             if old is None or idiom:
-                self._object([new], Reason("it is made as rows", new[1]))
+                unknown.append(new)
             else:
                 self._join([old, new], None)
+        return unknown
+
+    def _object_to(self, unknown: list[Token]) -> None:
+        mapped = self._mapped()
+        for token in unknown:
+            if self.leader(token) in mapped:
+                self._object([token], Reason(_MADE_AS_ROWS, token[1]))
+        leaders = set(map(self.leader, unknown)) - mapped
+        self._strangers = {new for _, new in self._facts.links if self.leader(new) in leaders}
+
+    def _mapped(self) -> set[Token]:
+        """The classes that a map takes or gives."""
+        ports = [*self.inputs.values(), *self.outputs.values()]
+        return {self.leader(token) for leaves in ports for token in leaves.values()}
+
+    def _find_makers(self) -> None:
         for node in list(self._facts.seen):
             if (idiom := self.idioms.at(node)) and idiom.kind == SAME:
                 self._by_path((e for x in (node, *idiom.operands) for e in self._entries(x)), node)
@@ -260,7 +283,7 @@ class Classes:
     def _rank(self, objection: tuple[Token, Reason]) -> tuple[Any, ...]:
         node: Any = objection[1].node
         place = (self._project.home(node).name, node.lineno) if hasattr(node, "lineno") else ("", 0)
-        return "made" not in objection[1].text, place, objection[1].text
+        return objection[1].text != _MADE_AS_ROWS, place, objection[1].text
 
     def _heed_readers(self, solution: Solution, copies_for_all: bool) -> None:
         taken = {self.leader(t) for leaves in self.inputs.values() for t in leaves.values()}
@@ -277,8 +300,7 @@ class Classes:
         yield from (found := list(self._unproven(solution)))
         if found:
             return
-        ports = [*self.inputs.values(), *self.outputs.values()]
-        mapped = {self.leader(token) for leaves in ports for token in leaves.values()}
+        mapped = self._mapped()
         for node, (_, leaves) in self.makers.items():
             own = [t for t in leaves.values() if self.leader(t) in mapped]
             if all(solution.role(token) == ROWS for token in own):

@@ -50,7 +50,7 @@ def with_jit(
 def without_collectives(file: File, line: int, lines: Collection[int]) -> str | None:
     """The definition that starts at `line`; None unless it holds the collectives at `lines`."""
     for function in file.tree.all(ast.FunctionDef):
-        if line == min(node.lineno for node in (function, *function.decorator_list)):
+        if line == min([function.lineno, *(node.lineno for node in function.decorator_list)]):
             break
     else:
         return None

@@ -116,7 +116,8 @@ class Editor:
                 self.replace(keyword.value, values.pop(keyword.arg))
         if not (new := [f"{name}={value}" for name, value in values.items()]):
             return
-        first, *_, last = sorted([*call.args, *call.keywords], key=start) * 2
+        given: list[Any] = sorted([*call.args, *call.keywords], key=start)
+        first, last = given[0], given[-1]
         closing = text.end(call) - 1
         gap = re.sub(r"#[^\r\n]*", lambda m: " " * len(m[0]), text.code[text.end(last) : closing])
         end = text.end(last) + gap.rfind(")") + 1  # past the brackets of `(a if b else c)`

@@ -81,7 +81,7 @@ class Mapped:
     def described(cls, site: ast.AST | None, fields: dict[str, Any], folder: str) -> Mapped:
         """With its files named from `folder`."""
         file, line = fields["mapped_at"]
-        files = {
+        files: dict[str, Any] = {
             "file": short_path(fields["file"], folder),
             "mapped_at": (short_path(file, folder), line),
         }

@@ -217,7 +217,8 @@ class Idioms:
             is_method and isinstance(call.func, ast.Attribute) and not function.decorator_list
         )
         values = [call.func.value, *call.args] if is_bound else call.args  # type: ignore[attr-defined]
-        given = dict(zip(_parameters(function), values)) | {k.arg: k.value for k in call.keywords}
+        given: dict[Any, Any] = dict(zip(_parameters(function), values))
+        given |= {keyword.arg: keyword.value for keyword in call.keywords}
         operands = tuple(given.pop(name, None) for name in idiom.operands)
         # The shapes cannot tell whether the other arguments are the same for every row.
         has_arrays = any(self._facts.is_bare(other) for other in given.values())

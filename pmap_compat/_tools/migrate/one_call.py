@@ -299,7 +299,7 @@ class _Planner:
         self, roles: list[str], whole: WholeBatch, rewritten: str | None
     ) -> str | None:
         if names := self._names(lambda i: roles[i] not in (REPLICATED, BATCH)):
-            return f"{names} has a row for each device"
+            return f"its argument {names} keeps its leading axis"
         if whole.obstacle:
             return whole.obstacle.replace(os.getcwd() + os.sep, "")
         if (

@@ -48,13 +48,17 @@ def _of_trace(
     if signature.rows == 1:
         return "it ran on one device"
     if whole is None:
-        return "its devices act on their own"
+        return (
+            "a result depends on the device's place, as with axis_index, ppermute or an inner map"
+        )
     roles = [
         REPLICATED if leaf.axis is None else solution.role(("input", mapped.site, leaf.path))
         for leaf in signature.inputs
     ]
     for leaf in (leaf for leaf, role in zip(signature.inputs, roles) if role == ROWS):
-        return f"{''.join(leaf.name(mapped.parameters, True)[:2])} has a row for each device"
+        return (
+            f"its argument {''.join(leaf.name(mapped.parameters, True)[:2])} keeps its leading axis"
+        )
     if whole.obstacle:
         return whole.obstacle
     if [i for i, role in enumerate(roles) if role == BATCH] != whole.batch:
@@ -62,7 +66,7 @@ def _of_trace(
     for leaf, sources in zip(signature.outputs, signature.sources):
         is_equal = leaf.axis is None and all(roles[i] == REPLICATED for i in sources)
         if not is_equal and solution.role(("result", mapped.site, leaf.path)) != REPLICATED:
-            return f"{''.join(leaf.name([], False)[:2])} has a row for each device"
+            return f"its {''.join(leaf.name([], False)[:2])} keeps its leading axis"
     return None
 
 

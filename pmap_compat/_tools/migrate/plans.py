@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 from pmap_compat._tools.migrate import axes, definition
 from pmap_compat._tools.migrate.axes import ROWS
@@ -86,21 +87,19 @@ def drafted(
         new = definition.with_jit(mapped.function, mapped.is_plain, options, rewritten)
     else:
         new = definition.with_shard_map(mapped.function, mapped.is_plain, [options, *inner])
-    named = [
+    named: list[Any] = [
         ((0, i), (dict(enumerate(mapped.parameters)).get(i, f"args[{i}]"),), "static")
         for i in static
     ]
     named += [(x.path[:2], x.name(mapped.parameters, True), role) for x, role in zip(inputs, given)]
-    labels: dict[tuple[str, ...], object] = {
-        name: _word(role) for _, name, role in sorted(named, key=lambda x: x[0])
-    }
+    labels = {name: _word(role) for _, name, role in sorted(named, key=lambda x: x[0])}
     labels |= {leaf.name([], False): _word(role) for leaf, role in zip(outputs, results)}
     # `as_pmap` gives global arrays, where the helper for shard_map takes each process's part.
     has_adapter = signature and not inner and (target == JIT or not mapped.spans_processes)
     return dataclasses.replace(
         empty_plan(mapped),
         target=target,
-        roles=grouped(labels),  # type: ignore[arg-type]
+        roles=grouped(labels),
         source=new.source,
         defines=new.name,
         adapter=_adapter(new.name, signature, roles) if signature and has_adapter else None,
@@ -123,7 +122,7 @@ def _adapter(name: str, signature: Signature, roles: Roles) -> str | None:
     ]
     results = dict(zip((leaf.path for leaf in signature.outputs), words[len(signature.inputs) :]))
     options = [f"in_roles=({', '.join(items)}{',' * (len(items) == 1)})"]
-    options.append(f"out_roles={axes.spelled(results or {(): 'None'}, True)}")
+    options.append(f"out_roles={axes.spelled(results, True) if results else None}")
     if given[1]:
         options.append(f"keyword_roles={axes.spelled(given[1], True)}")
     return f"pmap_compat.as_pmap({name}, {', '.join(options)})"
@@ -153,7 +152,7 @@ def _warnings(migration: Migration, solution: Solution, mapped: Mapped) -> Itera
     classes = solution.classes
     makers = [leaves for idiom, leaves in classes.makers.values() if idiom.kind == COPIES]
     copied = {classes.leader(token) for leaves in makers for token in leaves.values()}
-    labels: dict[tuple[str, ...], object] = {
+    labels = {
         name: classes.leader(token) in copied
         and bool((why := solution.reason(token)) and why.is_drift)
         for name, token in ports(migration, mapped).items()

@@ -205,7 +205,7 @@ def _same_pickles(old: bytes, new: bytes) -> bool:
 
 
 def _pickled_values(data: bytes) -> Iterator[object]:
-    """Its numbers, bytes and strings. Whether equal strings are stored once differs between runs."""
+    """Its numbers, bytes and strings. Equal strings may be stored once or each time."""
     strings = set()
     for operation, value, _ in pickletools.genops(data):
         is_reference = operation.name.endswith(("PUT", "GET", "FRAME"))

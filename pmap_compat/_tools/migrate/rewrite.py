@@ -289,16 +289,16 @@ class Rewriter:
             if x is not file
         ]
         for node, name, _ in file.names.references(STAND_INS):
-            stand_in, call = STAND_INS[name], file.tree.call_of(node)
+            stand_in, own_call = STAND_INS[name], file.tree.call_of(node)
             if isinstance(node, ast.alias):
                 alias = node.asname or node.name
                 if any(tidy.imports_from(other, file.stem, alias) for other in others):
                     editor.export(stand_in, alias)
             elif node in self._done:
                 continue
-            elif stand_in == "copy_rows" and call:
+            elif stand_in == "copy_rows" and own_call:
                 editor.replace(node, editor.helpers("replicate"))
-                editor.set_keywords(call, {"axes": editor.helpers(ROWS)})
+                editor.set_keywords(own_call, {"axes": editor.helpers(ROWS)})
             else:
                 editor.replace(node, editor.helpers(stand_in))
                 user = file.tree.parents[node]  # its call, or a `partial` of it

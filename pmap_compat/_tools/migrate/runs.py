@@ -123,12 +123,12 @@ class Runner:
         for original, copy in zip(root.parents, self.copy.parents):
             if copy.is_relative_to(self._scratch / "copy"):
                 with contextlib.suppress(OSError):
-                    for name in set(os.listdir(original)) - set(os.listdir(copy)):
-                        (copy / name).symlink_to(original / name)
+                    for other in set(os.listdir(original)) - set(os.listdir(copy)):
+                        (copy / other).symlink_to(original / other)
         needed = {parent for name in sources for parent in Path(name).parents}
-        for name, data in sources.items():
-            (self.copy / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.copy / name).write_bytes(data)
+        for source, data in sources.items():
+            (self.copy / source).parent.mkdir(parents=True, exist_ok=True)
+            (self.copy / source).write_bytes(data)
         pending = [Path()]
         for folder in pending:
             for entry in os.scandir(root / folder):
@@ -175,7 +175,7 @@ def _undo_changes(spool: Spool) -> dict[str, Path]:
     backups: dict[Path, str | None] = {}
     for name, backup, _ in sorted(changes, key=lambda change: change[2]):
         backups.setdefault(Path(name), backup)
-    written = {}
+    written: dict[str, Path] = {}
     for path, backup in sorted(backups.items()):  # A new folder goes first, with all that is in it.
         if os.path.lexists(path):
             kept = spool.new_file(".written")
@@ -193,7 +193,8 @@ def _undo_changes(spool: Spool) -> dict[str, Path]:
 
 def _read(spool: Spool, ending: Ending) -> Run:
     run = Run(*ending, spool.intact)
-    printed, calls, ranks = defaultdict(list), defaultdict(list), {}
+    printed: dict[Any, list[str]] = defaultdict(list)
+    calls, ranks = defaultdict(list), {}
     for (kind, process, *fields), data in sorted(spool.entries(), key=lambda entry: entry[0][1]):
         if kind == "printed":
             printed[tuple(process)] += fields

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
 
 from pmap_compat._errors import count
 from pmap_compat._tools.files import printable
@@ -19,6 +20,8 @@ from pmap_compat._tools.trace.flow import Token
 
 WHY_JIT = "its body provably gives the same results on the whole batch"
 _MOST_LISTED = 12
+Name = tuple[str, ...]  # of a leaf, such as ("state", ".params")
+_Label = TypeVar("_Label")
 
 
 def summary(migration: Migration, rewrite: Rewrite) -> str:
@@ -42,9 +45,9 @@ def is_in_library(migration: Migration, mapped: Mapped) -> bool:
     return not is_own and mapped.mapped_at[0] not in migration.project.files
 
 
-def ports(migration: Migration, mapped: Mapped) -> dict[tuple[str, ...], Token]:
+def ports(migration: Migration, mapped: Mapped) -> dict[Name, Token]:
     """Each leaf's class, by the parts of its name. A leaf that has no axis anyway is left out."""
-    found: dict[tuple[str, ...], Token] = {}
+    found: dict[Name, Token] = {}
     for signature, _ in mapped.traces:
         for kind, leaves in (("input", signature.inputs), ("result", signature.outputs)):
             for leaf in (leaf for leaf in leaves if leaf.axis is not None):
@@ -144,12 +147,12 @@ def _files(migration: Migration, rewrite: Rewrite) -> Iterator[str]:
         yield f"{os.path.relpath(change.path, migration.project.root)}: {size}"
 
 
-def grouped(labels: dict[tuple[str, ...], object], depth: int = 1) -> dict[str, object]:
+def grouped(labels: Mapping[Name, _Label], depth: int = 1) -> dict[str, _Label]:
     """The largest parts of the values whose leaves all have one label, each with it."""
-    parts: dict[tuple[str, ...], dict[tuple[str, ...], object]] = defaultdict(dict)
+    parts: dict[Name, dict[Name, _Label]] = defaultdict(dict)
     for name, label in labels.items():
         parts[name[:depth]][name] = label
-    found: dict[str, object] = {}
+    found: dict[str, _Label] = {}
     for name, own in parts.items():
         if len(set(own.values())) == 1 or len(name) < depth:
             found["".join(name)] = next(iter(own.values()))

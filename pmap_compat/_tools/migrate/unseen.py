@@ -62,7 +62,7 @@ class Unseen:
 
     def _bindings(self, use: ast.Name) -> list[ast.AST]:
         scopes = self._project.home(use).scopes
-        return list(scopes.reaching(use) or scopes.binders.get(use.id, ()))
+        return list(scopes.reaching(use) or scopes.binders.get(use.id, []))
 
     def reached(self) -> Iterator[tuple[ast.AST, set[Token]]]:
         """Each piece of code that was not watched, with the arrays and maps that it could touch."""
@@ -74,7 +74,7 @@ class Unseen:
     def _touched(self, file: File, node: Any) -> set[Token]:
         ran, parent = self._facts.ran, file.tree.parents.get(node)
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") in _SEES_ALL_VARIABLES:
-            if node.func.id == "vars" and node.args:
+            if ast.unparse(node.func) == "vars" and node.args:
                 return set()
             scopes = file.scopes.scope_of(node), file.tree.root
             own = (b for b in self._held if self._project.home(b) is file)
@@ -207,7 +207,7 @@ class Unseen:
             parts = [
                 x for x in probes.evaluated(node) if probes.is_probed(x) or x in self._facts.ran
             ]
-            if parts and self._facts.ran.isdisjoint(parts) and hasattr(node, "lineno"):
+            if parts and self._facts.ran.isdisjoint(parts) and not isinstance(node, ast.match_case):
                 start, end = start or node.lineno, node.end_lineno
             elif parts:
                 if start and end:

@@ -108,6 +108,7 @@ def judge(body: Body, batch: list[int], whole: Jaxpr | None) -> WholeBatch:
 class _Reader:
     def __init__(self, body: Body) -> None:
         self._axis, self._rows = body.axis.name, body.axis.size
+        self._calls: list[Equation] = []  # those that are being read, from the innermost on
 
     def results(self, local: Jaxpr, whole: Jaxpr, inputs: Sequence[_Value]) -> list[_Value]:
         constants = [getattr(jaxpr, "consts", ()) for jaxpr in (local, whole)]
@@ -124,7 +125,9 @@ class _Reader:
         for one, other in zip(local.eqns, whole.eqns):
             operands = list(map(read, one.invars, other.invars))
             if (callee := operations.callee(one)) is not None:
+                self._calls.insert(0, one)
                 results = self.results(callee, operations.callee(other), operands)
+                del self._calls[0]
             else:
                 results = [self._step(one, other, operands)] * len(one.outvars)
             values.update(zip(one.outvars, results))
@@ -134,17 +137,19 @@ class _Reader:
         name, kinds = one.primitive.name, {value.kind for value in operands}
 
         def obstacle(what: str) -> _Obstacle:
-            return _Obstacle("{} ({} at {}:{})".format(what, name, *place(one)))
+            # What a library compiled earlier has lost its callers.
+            file, line = next((p for p in map(place, [one, *self._calls]) if p[1]), place(one))
+            return _Obstacle(f"{what} ({name} at {file}:{line})")
 
         if contents.of_equation(one).axes:
             is_sum = name == "psum" and operations.axis_names(one) == (self._axis,)
             if not is_sum or one.params["axis_index_groups"] or len(operands) > 1:
-                raise obstacle("its devices act on their own")
+                raise obstacle("it has a collective that jit cannot do without")
             if kinds - {SHARED, PARTIAL}:
                 raise obstacle("it adds up the examples of different devices")
             return _Value(SHARED, self._as_partial(operands[0]).scale)
         if operations.has_side_effects(one):
-            raise obstacle("each device has an effect of its own")
+            raise obstacle("each device prints or calls back for itself")
         grown = [_grown_axes(*pair) for pair in zip(one.outvars, other.outvars)]
         if kinds & {EXAMPLES, POSITIONS} or any(grown):
             if PARTIAL in kinds:
@@ -163,8 +168,10 @@ class _Reader:
             return _Value(kind, self._scale(one, operands, kind == PARTIAL))
         except ArithmeticError:
             if PARTIAL in kinds:
-                raise obstacle("each device works on its own partial result") from None
-            raise obstacle("it depends on the size of each device's batch") from None
+                raise obstacle(
+                    "each device changes its partial result before that is summed"
+                ) from None
+            raise obstacle("the result would be scaled otherwise on the whole batch") from None
 
     def _as_partial(self, value: _Value) -> _Value:
         if value.kind != SHARED or value.scale is None:

@@ -137,7 +137,7 @@ class FlowListener:
         """Returns the number of leaves."""
         self.ran.add(node)
         leaves = list(self._leaves(self._claim(node, value), (), set()))
-        found = [
+        found: list[Any] = [
             (path, token, ()) if token else (path, self._array(node, path, leaf, since), leaf.shape)
             for path, leaf, token in leaves
             if token is not _MUTABLE
