@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import re
 import sysconfig
@@ -187,6 +188,7 @@ def _is_plumbing(file: str) -> bool:
     return package in ("jax", "jaxlib", "numpy", "pmap_compat")
 
 
+@functools.cache  # It reads the metadata of every installed package.
 def _distribution(file: str) -> str | None:
     """The name and version of the installed package that holds a file."""
     if (package := dependency(file)) is None:
