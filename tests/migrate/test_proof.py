@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from pmap_compat._tools.migrate.proof import has_only_nan, prove, unsteady_parts
-from pmap_compat._tools.migrate.runs import Run
+from pmap_compat._tools.migrate.runs import Kept, Run
 
 ROWS = np.tile(np.float32([1000, 0.5, -2]), (4, 1))
 
 
-def run(printed="", results=(), saved=None):
-    calls = {(0, "step"): [{"": (x.dtype.name, x.shape, x)} for x in results]}
+def run(printed="", results=(), saved=None, noise=0.0):
+    calls = {(0, "step"): [{"": Kept(x.dtype.name, x.shape, noise, x)} for x in results]}
     return Run(None, None, True, printed=printed, calls=calls, saved=saved or {})
 
 
@@ -83,6 +83,12 @@ def test_only_what_the_original_does_not_repeat_is_left_out():
     assert prove(first, run("pid 19\nloss 0.5", [ROWS]), unsteady).problem is None
     assert "loss 0.9" in prove(first, run("pid 19\nloss 0.9", [ROWS]), unsteady).problem
     assert unsteady_parts(first, run("pid 17\nloss 0.5", [2 * ROWS])) is None
+
+
+def test_measured_noise_widens_the_tolerance_that_far():
+    assert prove(run(results=[ROWS]), run(results=[ROWS + 1], noise=0.5)).noisy_calls == 1
+    assert prove(run(results=[ROWS]), run(results=[ROWS + 1], noise=0.5)).problem is None
+    assert prove(run(results=[ROWS]), run(results=[ROWS + 9], noise=0.5)).problem
 
 
 def test_nan_alone_proves_nothing():

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
 
 from pmap_compat import _events
-from pmap_compat._jax.private_names import COMBINED_REDUCTIONS
 from pmap_compat._observers import Map
 from pmap_compat._tools.compare.comparator import unequal_row
 from pmap_compat._tools.migrate import body, whole_batch
 from pmap_compat._tools.migrate.facts import INNER, TRACED, Signature, WholeBatch
+from pmap_compat._tools.migrate.results import Results, nudged_inputs
 from pmap_compat._tools.migrate.watcher import Process
 from pmap_compat._tools.trace import effects
 from pmap_compat._tools.trace.flow import FlowListener
@@ -28,8 +27,6 @@ from pmap_compat._tools.trace.top_level import TopLevel
 
 _GRACE_SECONDS = 30
 _MOST_TRACES = 16  # for one place: a factory's maps, or calls with other shapes or static values
-# How many elements of a result are kept along each axis: in early calls, and in most later ones.
-_FINE, _COARSE = 64, 4
 
 
 @dataclasses.dataclass
@@ -52,13 +49,11 @@ class _Place:
 class CallWatcher:
     def __init__(self, process: Process) -> None:
         self._process, self._settings = process, process.settings
-        # The edited program reduces each leaf alone. Another order would round differently.
-        COMBINED_REDUCTIONS.on = False
         self._top_level = TopLevel()
         self._running = threading.local()
         self._places: dict[Hashable, _Place] = {}
         self._counts: Counter[str] = Counter()
-        self._attached = 0
+        self._results = Results(process)
 
     def __call__(self, map: Map, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         flow = self._process.flow
@@ -69,16 +64,22 @@ class CallWatcher:
             if flow and map is not running:  # It is the same map under `jit(pmap(f))`.
                 self._place(flow, map).limit = INNER if running else TRACED
             return proceed(*args, **kwargs)
-        self._running.map = map
+        self._running.map, name, inputs = map, identify(map.fun).name, (args, kwargs)
+        if self._settings["original"] and map.options.get("donate_argnums", ()) != ():
+            inputs = jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, inputs)
+
+        def repeat(trial: int) -> Any:
+            moved, named = nudged_inputs(inputs, trial)
+            return proceed(*moved, **named)
+
         with self._top_level.call():
             if flow:
                 result = self._follow(flow, map, lambda: proceed(*args, **kwargs), args, kwargs)
             else:
                 result = proceed(*args, **kwargs)
-        name = identify(map.fun).name
-        with self._process.lock, self._process.spool.guard(f"note the result of {name}"):
             self._counts[name] += 1
-            self._keep(name, result)
+            with self._process.spool.guard(f"note the result of {name}"), effects.silenced():
+                result = self._results.take(name, self._counts[name], result, repeat)
         if self._counts[name] == self._settings["stop_after"]:
             self._stop()
         return result
@@ -101,7 +102,7 @@ class CallWatcher:
         differing = _differing(leaves) if place.calls <= _MOST_TRACES else []
         result = flow.tracing(site, call)
         try:
-            with self._muted():
+            with _events.muted(), effects.silenced():
                 signature = self._signature(place, map, args, kwargs, result, differing)
         except Exception as error:
             place.limit = f"its trace could not be read ({str(error).partition(chr(10))[0]})"
@@ -129,26 +130,6 @@ class CallWatcher:
             row.arguments.tree = (), {}
         return place.traces[trace.body].signature
 
-    @contextlib.contextmanager
-    def _muted(self) -> Iterator[None]:
-        """Tracing a function again is no call of the program's, and must not print again."""
-        with _events.muted(), effects.silenced(), self._top_level.call():
-            yield
-
-    def _keep(self, name: str, result: Any) -> None:
-        count = self._counts[name]
-        most = _FINE if count <= self._settings["calls"] or not count & (count - 1) else _COARSE
-        leaves = []
-        for path, leaf in jax.tree_util.tree_leaves_with_path(result):
-            if (found := to_host(leaf)) is not None:
-                dtype, whole = found
-                kept = whole[tuple(slice(None, None, -(-n // most) or 1) for n in whole.shape)]
-                self._process.journal().attach(kept.tobytes())
-                storage = kept.dtype.str, kept.shape, self._attached
-                leaves.append([jax.tree_util.keystr(path), dtype, whole.shape, *storage])
-                self._attached += kept.nbytes
-        self._process.add("call", jax.process_index(), name, leaves)
-
     def _stop(self) -> None:
         self._process.add("stopped")
         sys.stdout.flush()
@@ -162,7 +143,7 @@ class CallWatcher:
         """The program has ended, so tracing its functions again can no longer disturb it."""
         maps = []
         for place in list(self._places.values()):
-            with self._muted():
+            with _events.muted(), effects.silenced(), self._top_level.call():
                 traces = [(x.signature, _verdict(x)) for x in place.traces.values()]
             fields = {"inputs": list(place.inputs), "limit": place.limit, "calls": place.calls}
             maps.append({**place.description, **fields, "traces": traces})

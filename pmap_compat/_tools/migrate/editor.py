@@ -185,8 +185,7 @@ class Editor:
         return "" if edit.replacement.startswith(";") else self.newline
 
     def _imports_from_project(self, statement: Any) -> bool:
-        word = (getattr(statement, "module", None) or statement.names[0].name).partition(".")[0]
-        near = self.file.path.with_name(word)
+        near = self.file.path.with_name(_package(statement))
         return (
             bool(getattr(statement, "level", 0))
             or near.is_dir()
@@ -203,13 +202,20 @@ class Editor:
         top = [statement for statement in found if self._is_at_top(statement)]
         if found and not top:
             return found
-        if not (last := next(iter(top or imports), None)):
+        # The helper's package may come within reach only later, as after `sys.path.insert`.
+        package = self._helper.rpartition(".")[0]
+        ours = [x for x in imports if package and package == _package(x)]
+        if not (last := max([*top[:1], *ours[:1]] or imports[:1], key=start, default=None)):
             return []
         for following in tree.root.body[tree.root.body.index(last) + 1 :]:
             if following not in imports:
                 break
             last = following
         return [last]
+
+
+def _package(statement: Any) -> str:
+    return (getattr(statement, "module", None) or statement.names[0].name).partition(".")[0]
 
 
 def _needs_brackets(code: str) -> bool:

@@ -109,6 +109,7 @@ class Facts:
         self.traced: dict[ast.AST | None, dict[ast.AST, set[bool | None]]] = defaultdict(dict)
         self.devices = max((report["devices"] for report in reports), default=0)
         self.old_defaults = sorted({x for report in reports for x in report["old_defaults"]})
+        self.old_helpers = {name for report in reports for name in report["old_helpers"]}
         self._maps: dict[Any, Mapped] = {}
         for report in reports:
             self._add(report, project.numbered(report["files"]))
@@ -134,7 +135,7 @@ class Facts:
             key = new.site, new.function, new.file, new.line, new.mapped_at
             mapped = self._maps.setdefault(key, new)
             mapped.inputs.update((tuple(path), token(fields)) for path, fields in entry["inputs"])
-            mapped.limit = mapped.limit or entry["limit"]
+            mapped.limit = mapped.limit or entry["limit"] or report["failure"]
             mapped.calls = max(mapped.calls, entry["calls"])
             for fields, whole in entry["traces"]:
                 mapped.traces.append((_signature(fields), whole and self._whole_batch(*whole)))

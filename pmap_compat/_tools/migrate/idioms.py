@@ -136,7 +136,7 @@ class Idioms:
     def _of_one_operand(self, name: str, word: str, operand: ast.AST) -> Idiom | None:
         if name in _CASTS or (word == "block_until_ready" and not name):
             return Idiom(SAME, (operand,), is_cast=True, to_host=name in _TO_HOST)
-        return Idiom(SAME, (operand,)) if word in _ELEMENTWISE else None
+        return Idiom(SAME, (operand,)) if word in _ELEMENTWISE or name == "copy.deepcopy" else None
 
     def _array_form(self, word: str, given: Sequence[ast.expr], call: ast.Call) -> Idiom | None:
         """The shapes will show whether the new axis is the first, and has a row for each device."""

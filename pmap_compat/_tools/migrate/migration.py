@@ -41,10 +41,8 @@ def migrate(
     project: Project, runner: Runner, first: Run, keeps_defaults: bool, say: Callable[[str], None]
 ) -> Migration:
     """`keeps_defaults` says whether the run had the defaults of an older JAX."""
-    for name in first.loaded:
-        project.add(name)
+    project.complete(first.loaded)
     facts = Facts(project, first.reports, str(runner.copy))
-    project.complete()
     migration = Migration(project, first, facts, Classes(project, facts))
     texts = "".join(file.text.code for file in project.files.values())
     defaults = facts.old_defaults if keeps_defaults or "written_for" in texts else []

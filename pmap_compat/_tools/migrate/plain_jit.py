@@ -89,7 +89,10 @@ def shared_obstacles(project: Project, facts: Facts, solution: Solution) -> Iter
                 yield f"each process may hold other values ({project.place(node)})"
             elif name in _PMAPS and node not in sites:
                 yield f"the map at {project.place(node)} was not watched"
-            elif name.startswith(("jax.device_put_", "pmap_compat.")) and name not in _PMAPS:
+            elif (
+                name.startswith(("jax.device_put_", "pmap_compat.", *facts.old_helpers))
+                and name not in _PMAPS
+            ):
                 if node not in edited or node in helpers:
                     yield f"{project.place(node)} works on rows"
             elif (

@@ -8,7 +8,7 @@ import functools
 import os
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from pmap_compat._tools.check.analysis.context import Context
 from pmap_compat._tools.check.analysis.module import Module
@@ -28,11 +28,11 @@ class File(Module):
         context = Context(in_jax=functools.partial(reexports.in_jax, path.parent))
         super().__init__(self.document.text, parse(self.document.text.code), context)
 
-    def imports(self) -> set[str]:
-        """Every word of its imports, among which are the names of the modules that it needs."""
-        modules = (node.module or "" for node in self.tree.all(ast.ImportFrom))
-        dotted = [*modules, *(alias.name for alias in self.tree.all(ast.alias))]
-        return {word for name in dotted for word in name.split(".")}
+    def imported_modules(self) -> set[str]:
+        """Each name that may be a module which it imports. A relative one begins with dots."""
+        aliases = self.tree.all(ast.alias)
+        is_plain = {alias: isinstance(self.tree.parents[alias], ast.Import) for alias in aliases}
+        return {x.name if is_plain[x] else self.names.imported(x) for x in aliases}
 
 
 class Project:
@@ -65,21 +65,33 @@ class Project:
             self.files[name] = self._parsed(name)
         return self.files[name]
 
-    def complete(self) -> None:
-        """Add the files that the program may import later, and find those that import its own."""
-        pending = list(self.files.values())
+    def complete(self, loaded: dict[str, str]) -> None:
+        """Add the files that the program may import later, and find those that import its own.
+
+        `loaded` has the module name of each file that it did import.
+        """
+        roots = {import_root(name, module) for name, module in loaded.items()}
+        pending = [self.add(name) for name in loaded]
         for file in pending:
-            wanted = file.imports()
-            names = [name for name in self.sources if _module_word(name) in wanted]
-            for found in self._readable(name for name in names if name not in self.files):
+            for found in self._readable(sorted(self._imports(file, roots) - self.files.keys())):
                 self.files[found.name] = found
                 pending.append(found)
-        words = {_module_word(name) for name in self.files}
-        mention = re.compile("|".join(map(re.escape, words)).encode())
-        others = (
-            n for n, data in self.sources.items() if n not in self.files and mention.search(data)
-        )
-        self.importers = {f.name: f for f in self._readable(others) if f.imports() & words}
+        mention = re.compile("|".join(re.escape(file.stem) for file in pending).encode())
+        others = [
+            x for x in self.sources if x not in self.files and mention.search(self.sources[x])
+        ]
+        for file in self._readable(others):
+            if self._imports(file, {*roots, PurePosixPath(file.name).parent}) & self.files.keys():
+                self.importers[file.name] = file
+
+    def _imports(self, file: File, roots: set[PurePosixPath]) -> set[str]:
+        found = set()
+        for dotted in file.imported_modules():
+            level, words = len(dotted) - len(dotted.lstrip(".")), dotted.lstrip(".").split(".")
+            for root in PurePosixPath(file.name).parents[level - 1 : level] if level else roots:
+                for path in (root.joinpath(*words[: i + 1]) for i in range(len(words))):
+                    found |= {f"{path}.py", f"{path}/__init__.py"}
+        return found & self.sources.keys()
 
     def home(self, node: ast.AST) -> File:
         return self._homes[node]
@@ -109,6 +121,12 @@ class Project:
         file = File(self.root / name, name, self.sources[name], self._reexports)
         self._homes.update(dict.fromkeys([file.tree.root, *file.tree.parents], file))
         return file
+
+
+def import_root(name: str, module: str) -> PurePosixPath:
+    """The folder from which the file `name` was imported as `module`."""
+    path = PurePosixPath(name)
+    return path.parents[min(module.count(".") + (path.stem == "__init__"), len(path.parents) - 1)]
 
 
 def _module_word(name: str) -> str:

@@ -13,12 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from pmap_compat._errors import count
-from pmap_compat._tools.compare.comparator import mismatch, peak, unequal_row
+from pmap_compat._tools.compare.comparator import NOISE_MARGIN, mismatch, peak, unequal_row
 from pmap_compat._tools.compare.model import Tolerance
 from pmap_compat._tools.migrate.runs import Result, Run
 
-# Rounding adds up over a run. This is a share of each value, and of its array's largest.
-_TOLERANCE = 1e-4
+_TOLERANCE = 1e-4  # a share of each value, and of its array's largest
 _NUMBER = re.compile(r"(-?\d+\.?\d*(?:[eE][-+]?\d+)?)")
 # What differs between any two runs: dates, times of day, addresses, and rates in progress bars.
 _PASSING = re.compile(
@@ -35,6 +34,7 @@ class Proof:
     problem: str | None = None
     has_crashed: bool = False
     calls: int = 0
+    noisy_calls: int = 0  # which agreed only within their measured rounding noise
     lines: int = 0
     files: int = 0
     unread_files: list[str] = dataclasses.field(
@@ -72,32 +72,38 @@ def _of_calls(old: Run, new: Run, proof: Proof) -> Iterator[str]:
         if len(expected) != len(actual):
             yield f"{name} had {count(len(actual), 'call')}, not {len(expected)}"
         proof.calls += len(expected)
+        proof.noisy_calls += sum(any(x.noise for x in result.values()) for result in actual)
 
 
 def _of_result(old: Result, new: Result) -> str | None:
     if list(old) != list(new):
         return " has another structure"
-    for path, (dtype, shape, rows) in old.items():
-        new_dtype, new_shape, values = new[path]
+    for path, (dtype, shape, _, rows) in old.items():
+        new_dtype, new_shape, noise, values = new[path]
         if new_dtype != dtype or new_shape not in (shape, shape[1:]):
             return f"{path} is {new_dtype}{list(new_shape)}, not {dtype}{list(shape)}"
         if new_shape != shape and unequal_row(rows):
             return f"{path} lost its axis, but its rows differ"
-        if found := difference(rows, np.broadcast_to(values, rows.shape), dtype):
+        if found := difference(rows, np.broadcast_to(values, rows.shape), dtype, noise):
             return f"{path} differs: {found}"
     return None
 
 
-def difference(old: np.ndarray, new: np.ndarray, dtype: str | None = None) -> str | None:
+def difference(
+    old: np.ndarray, new: np.ndarray, dtype: str | None = None, noise: float = 0.0
+) -> str | None:
+    if noise and old.dtype.kind not in "fc":  # Rounding alone changes these, as it may a choice.
+        return None
     share = max(_TOLERANCE, 1e-2 * (dtype in ("bfloat16", "float16")))
-    found = mismatch(old, new, Tolerance(share, share * peak(old)), dtype=dtype)
-    return found and str(found)
+    tolerance = Tolerance(share, share * peak(old) + NOISE_MARGIN * noise)
+    found = mismatch(old, new, tolerance, dtype=dtype)
+    return str(found) if found else None
 
 
 def has_only_nan(results: list[Result]) -> bool:
     """Such results would agree with any others."""
     arrays = [
-        x for result in results for _, _, x in result.values() if x.dtype.kind in "fc" and x.size
+        x for result in results for *_, x in result.values() if x.dtype.kind in "fc" and x.size
     ]
     return bool(arrays) and all(np.isnan(x).all() for x in arrays)
 

@@ -17,7 +17,7 @@ from pmap_compat._tools.migrate.facts import TRACED, Facts
 from pmap_compat._tools.migrate.helper import JIT
 from pmap_compat._tools.migrate.idioms import Idiom, without_first_size
 from pmap_compat._tools.migrate.plain_jit import REDUCTIONS
-from pmap_compat._tools.migrate.project import File, Project
+from pmap_compat._tools.migrate.project import File, Project, import_root
 from pmap_compat._tools.migrate.uses import Use
 from pmap_compat._tools.source.errors import SourceError
 from pmap_compat._tools.source.saving import Change
@@ -36,6 +36,11 @@ STAND_INS = {
     "pmap_compat.unreplicate": "unreplicate",
     "pmap_compat.shard": "split_rows",
     "pmap_compat.unshard": "merge_rows",
+}
+# Flax's helpers stay, unless the installed Flax builds them on what JAX has removed.
+_FOR_OLD_FLAX = {
+    "flax.jax_utils.replicate": "copy_rows",
+    "flax.jax_utils.prefetch_to_device": "prefetch",
 }
 _JIT_KEYWORDS = {"static_broadcasted_argnums": "static_argnums", "donate_argnums": "donate_argnums"}
 _IDLE_KEYWORDS = {"global_arg_shapes", "oversubscribe", "rows_at_once"}  # They change no result.
@@ -288,8 +293,9 @@ class Rewriter:
             for x in (*self._project.files.values(), *self._project.importers.values())
             if x is not file
         ]
-        for node, name, _ in file.names.references(STAND_INS):
-            stand_in, own_call = STAND_INS[name], file.tree.call_of(node)
+        stand_ins = STAND_INS | {name: _FOR_OLD_FLAX[name] for name in self._facts.old_helpers}
+        for node, name, _ in file.names.references(stand_ins):
+            stand_in, own_call = stand_ins[name], file.tree.call_of(node)
             if isinstance(node, ast.alias):
                 alias = node.asname or node.name
                 if any(tidy.imports_from(other, file.stem, alias) for other in others):
@@ -345,15 +351,16 @@ def _is_last_use(file: File, operand: Any) -> bool:
 
 
 def _helper_place(project: Project, loaded: dict[str, str]) -> tuple[PurePosixPath, str]:
-    """Beside the script; or in the package, if all the code that uses JAX lies in one."""
-    script, script_module = next(iter(loaded.items()))
-    users = {
-        name: module for name, module in loaded.items() if "jax" in project.files[name].imports()
+    """In the package, if just one has code that uses JAX; or else beside the script."""
+    packages = {
+        import_root(name, module) / module.partition(".")[0]
+        for name, module in loaded.items()
+        if ("." in module or name.endswith("/__init__.py"))
+        and "jax" in project.files[name].text.code
     }
-    homes = {_home(name, module) for name, module in users.items()}
-    folder, package = homes.pop() if len(homes) == 1 else _home(script, script_module)
-    if not package:
-        folder = _home(script, script_module)[0]
+    packages = {folder for folder in packages if (project.root / folder).is_dir()}
+    package = min(packages).name if len(packages) == 1 else ""
+    folder = min(packages) if package else import_root(*next(iter(loaded.items())))
     texts = [file.text.code for file in project.files.values()]
     for word in (f"{helper.MODULE}{n if n > 1 else ''}" for n in itertools.count(1)):
         is_bound = any(word in file.scopes.binders for file in project.files.values())
@@ -361,13 +368,6 @@ def _helper_place(project: Project, loaded: dict[str, str]) -> tuple[PurePosixPa
         if not (is_bound or is_taken or any(f"from {word} " in text for text in texts)):
             break
     return folder / f"{word}.py", f"{package}.{word}" if package else word
-
-
-def _home(name: str, module: str) -> tuple[PurePosixPath, str]:
-    """The folder and the name of a module's top package; for a module in none, its folder."""
-    path, words = PurePosixPath(name), module.split(".")
-    words += ["__init__"] * (path.stem == "__init__")
-    return (path.parents[len(words) - 2], words[0]) if len(words) > 1 else (path.parent, "")
 
 
 def _refuse_leftovers(name: str, data: bytes) -> None:

@@ -11,7 +11,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,18 @@ _LEVELS_ABOVE = 2  # whose other entries are linked too, for paths such as ../da
 _WATCHER = "pmap_compat._tools.migrate.watcher"
 
 Ending = tuple[str | None, int | None]  # the first two fields of a `Run`
-Result = dict[str, tuple[str, tuple[int, ...], np.ndarray]]  # by path: dtype, shape, kept elements
+
+
+class Kept(NamedTuple):
+    """One leaf of a call's result."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    noise: float  # how far rounding moves it, where that was measured
+    elements: np.ndarray  # evenly spaced along each axis
+
+
+Result = dict[str, Kept]  # by path
 
 
 @dataclasses.dataclass
@@ -34,6 +45,7 @@ class Run:
     failure: str | None  # why it did not run to its end
     stopped_by: int | None  # a signal
     is_intact: bool
+    spool: str = ""
     log: str = ""  # all that it wrote, if that was hidden
     was_stopped: bool = False
     loaded: dict[str, str] = dataclasses.field(default_factory=dict)  # each file's module name
@@ -82,7 +94,8 @@ class Runner:
             open(os.devnull, "rb") as nothing,
             _redirected({0: nothing.fileno(), 1: output.fileno(), 2: output.fileno()}),
         ):
-            run = self._run(observed, changes, first.clocks)
+            original = first.spool if changes else None
+            run = self._run(observed | {"original": original}, changes, first.clocks)
         run.log = log.read_text(errors="replace").replace(f"{self.copy}{os.sep}", "")
         return run
 
@@ -96,6 +109,7 @@ class Runner:
             "follows_flow": False,
             "helper": None,
             "jitted": [],
+            "original": None,
             **self._settings,
             **settings,
         }
@@ -192,7 +206,7 @@ def _undo_changes(spool: Spool) -> dict[str, Path]:
 
 
 def _read(spool: Spool, ending: Ending) -> Run:
-    run = Run(*ending, spool.intact)
+    run = Run(*ending, spool.intact, str(spool.folder))
     printed: dict[Any, list[str]] = defaultdict(list)
     calls, ranks = defaultdict(list), {}
     for (kind, process, *fields), data in sorted(spool.entries(), key=lambda entry: entry[0][1]):
@@ -200,9 +214,11 @@ def _read(spool: Spool, ending: Ending) -> Run:
             printed[tuple(process)] += fields
         elif kind == "call":
             ranks[tuple(process)], name, leaves = fields
-            calls[fields[0], name].append(
-                {x[0]: (x[1], tuple(x[2]), _kept(data, *x[3:])) for x in leaves}
-            )
+            result = {
+                path: Kept(dtype, tuple(shape), noise, stored_array(data, *place))
+                for path, dtype, shape, noise, place in leaves
+            }
+            calls[fields[0], name].append(result)
         elif kind == "loaded":
             run.loaded.setdefault(*fields)
         elif kind == "facts":
@@ -216,7 +232,7 @@ def _read(spool: Spool, ending: Ending) -> Run:
     return run
 
 
-def _kept(data: memoryview, dtype: str, shape: list[int], offset: int) -> np.ndarray:
+def stored_array(data: memoryview, dtype: str, shape: list[int], offset: int) -> np.ndarray:
     return np.frombuffer(data, dtype, int(np.prod(shape)), offset).reshape(shape)
 
 

@@ -125,6 +125,11 @@ def _proof(migration: Migration) -> Iterator[str]:
         f"{count(proof.calls, 'call')}, {count(proof.lines, 'printed line')} and "
         f"{count(proof.files, 'saved file')}."
     )
+    if proof.noisy_calls:
+        yield (
+            f"In {count(proof.noisy_calls, 'call')}, a result agreed only as far as it moves when "
+            "the inputs move by one unit in the last place. Such rounding adds up over a long run."
+        )
     if migration.first.was_stopped:
         yield "Both runs were ended by `--stop-after`."
     if proof.unread_files:

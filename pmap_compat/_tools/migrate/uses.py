@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 import enum
+from collections.abc import Sequence
 from typing import Any
 
-from pmap_compat._tools.migrate.facts import Facts
+from pmap_compat._tools.migrate.facts import Facts, is_array
 from pmap_compat._tools.migrate.idioms import FIRST, SAME, TREE_MAPS, Idioms
 from pmap_compat._tools.migrate.project import Project
 from pmap_compat._tools.source.tree import Function
@@ -26,7 +27,7 @@ class Use(enum.Enum):
 
 _PASSING = (
     *(ast.Tuple, ast.List, ast.Dict, ast.Expr, ast.ListComp, ast.DictComp, ast.NamedExpr),
-    *(ast.Assign, ast.AnnAssign, ast.arguments, ast.Await),
+    *(ast.arguments, ast.Await),
 )
 _REDUCTIONS = {"mean", "max", "min", "amax", "amin", "all", "any", "median"}
 _CONTAINER_METHODS = {
@@ -34,10 +35,21 @@ _CONTAINER_METHODS = {
     *("popleft", "replace", "setdefault", "unfreeze", "update", "values", "_asdict", "_replace"),
 }
 # These look only at a container. Given an array, they go through its rows.
-_OF_CONTAINERS = {"dict", "enumerate", "iter", "len", "list", "next", "reversed", "tuple", "zip"}
+_OF_CONTAINERS = {
+    "dict",
+    "enumerate",
+    "getattr",
+    "iter",
+    "len",
+    "list",
+    "next",
+    "reversed",
+    "tuple",
+    "zip",
+}
 _OF_CONTAINERS |= {"collections.deque", "collections.OrderedDict", "itertools.cycle"}
 _OF_ANYTHING = {
-    *("isinstance", "hasattr", "getattr", "setattr", "copy.copy", "dataclasses.replace"),
+    *("isinstance", "hasattr", "copy.copy", "dataclasses.replace"),
     *("functools.partial", "types.SimpleNamespace", "flax.core.freeze", "flax.core.unfreeze"),
     *(f"jax.tree.{name}" for name in ("flatten", "leaves", "structure", "unflatten")),
     *(f"jax.tree_util.tree_{name}" for name in ("flatten", "leaves", "structure", "unflatten")),
@@ -89,8 +101,9 @@ class Uses:
             return Use.PASSES if function in self._called or is_property else Use.NEEDS_IT
         if isinstance(parent, (ast.For, ast.comprehension)) and node is parent.iter:
             return Use.READS if is_bare else Use.PASSES
-        if isinstance(parent, ast.Assign) and self._unpacks_an_array(node, parent.targets):
-            return Use.NEEDS_IT
+        if isinstance(parent, (ast.Assign, ast.AnnAssign)):
+            targets = getattr(parent, "targets", None) or [parent.target]  # type: ignore[union-attr]
+            return Use.PASSES if self._arrives(node, targets) else Use.NEEDS_IT
         if isinstance(parent, ast.GeneratorExp):
             return Use.PASSES if self._is_unpacked(parent) else Use.READS
         if isinstance(parent, ast.Compare) and isinstance(parent.ops[0], (ast.Is, ast.IsNot)):
@@ -109,17 +122,11 @@ class Uses:
             return Use.PASSES
         return Use.READS if isinstance(parent, ast.expr) else Use.NEEDS_IT
 
-    def _unpacks_an_array(self, node: ast.AST, targets: list[ast.expr]) -> bool:
-        def depth(target: Any) -> int:
-            return 1 + max(map(depth, target.elts), default=0) if hasattr(target, "elts") else 0
-
-        deepest = max(map(depth, targets))
-        if deepest < 2:
-            return deepest == 1 and self._facts.is_bare(node)
-        # Each array that is not taken apart arrives in one of the names.
-        names = [x for target in targets for x in ast.walk(target) if isinstance(x, ast.Name)]
-        arrived = set().union(*map(self._facts.tokens, names))
-        return not self._facts.tokens(node) <= arrived
+    def _arrives(self, node: ast.AST, places: Sequence[ast.AST]) -> bool:
+        """Whether its arrays were seen there afterwards: not taken apart, nor kept out of sight."""
+        names = [x for place in places for x in ast.walk(place) if isinstance(x, ast.Name)]
+        arrived = set().union(*map(self._facts.tokens, [*places, *names]))
+        return set(filter(is_array, self._facts.tokens(node))) <= arrived
 
     def _is_unpacked(self, generator: ast.AST) -> bool:
         parent = self._project.parent(generator)
@@ -163,8 +170,11 @@ class Uses:
         is_numpy = name.startswith(("numpy.", "jax.numpy."))
         if is_numpy and name.rpartition(".")[2] in _REDUCTIONS and not call.keywords:
             return Use.REDUCES if call.args == [node] else Use.READS
-        if not name and method in _CONTAINER_METHODS and not self._facts.is_bare(call.func.value):  # type: ignore[attr-defined]
-            return Use.READS if is_bare and method == "extend" else Use.PASSES
+        if not name and method in _CONTAINER_METHODS and not (is_bare and method == "extend"):
+            # An optimizer has an `update` too, which does not keep what it is given.
+            is_kept = self._facts.tokens(node) <= self._facts.tokens(call)
+            if is_kept or self._arrives(node, [call.func]):
+                return Use.PASSES
         is_unpacked = isinstance(self._project.parent(node), ast.Starred)
         return Use.READS if is_unpacked or not self._hands_back(node, call) else Use.NEEDS_IT
 

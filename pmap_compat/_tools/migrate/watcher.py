@@ -128,7 +128,15 @@ class Process:
                 facts = {**self.flow.facts(), "files": self._offsets, "maps": [], "devices": 0}
                 values = getattr(getattr(sys.modules.get("jax"), "config", None), "values", {})
                 facts["old_defaults"] = [name for name in SWITCHED_ON if values.get(name) is False]
+                facts["old_helpers"] = _flax_helpers_that_need_old_jax()
                 self.add("facts", facts | (self.calls.facts() if self.calls else {}))
+
+
+def _flax_helpers_that_need_old_jax() -> list[str]:
+    module = sys.modules.get("flax.jax_utils")
+    calls = {"replicate": "device_put_replicated", "prefetch_to_device": "device_put_sharded"}
+    source = Path(module.__file__ or "").read_text(encoding="utf-8") if module else ""
+    return [f"flax.jax_utils.{name}" for name, call in calls.items() if f"jax.{call}(" in source]
 
 
 def _observe_sharded(helper: Any) -> None:

@@ -8,6 +8,7 @@ with tokens too. This is the listener of `probes`, and it imports neither NumPy 
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import sys
@@ -57,6 +58,7 @@ class FlowListener:
         self._empty: dict[tuple[int, Path], Any] = {}  # the last such container at each place
         self._holders: dict[int, set[tuple[int, Path]]] = {}  # those places, by its id
         self._local = threading.local()
+        self.failure: str | None = None  # why what follows is incomplete
         self.modules: set[str] = set()  # the names of those that have probes
         self.ran: set[int] = set()
         self.plain: set[int] = set()  # the expressions that had a number, a string or the like
@@ -136,7 +138,11 @@ class FlowListener:
     def _note(self, node: int, value: Any, since: int) -> int:
         """Returns the number of leaves."""
         self.ran.add(node)
-        leaves = list(self._leaves(self._claim(node, value), (), set()))
+        try:
+            leaves = list(self._leaves(self._claim(node, value), (), set()))
+        except Exception as error:  # The program's own classes may raise anything.
+            self.failure = f"a value could not be looked into ({type(error).__name__})"
+            return 0
         found: list[Any] = [
             (path, token, ()) if token else (path, self._array(node, path, leaf, since), leaf.shape)
             for path, leaf, token in leaves
@@ -231,7 +237,7 @@ class FlowListener:
     def facts(self) -> dict[str, Any]:
         """All that was noted, as JSON."""
         names = "ran", "plain", "seen", "filled", "links", "traced", "on_host"
-        return {name: list(getattr(self, name)) for name in names}
+        return {name: list(getattr(self, name)) for name in names} | {"failure": self.failure}
 
 
 _node_of = functools.lru_cache(maxsize=None)(probes.node_of)
@@ -269,6 +275,14 @@ def _kind(cls: type, project: set[str]) -> str:
     return "object" if has_fields or dataclasses.is_dataclass(cls) else "other"
 
 
+def _fields(value: Any) -> Iterator[tuple[str, Any]]:
+    """Past any `__getattr__`, which would run the program's code."""
+    for name in ("__dict__", *getattr(type(value), "__slots__", ())):
+        with contextlib.suppress(AttributeError):
+            field = object.__getattribute__(value, name)
+            yield from list(field.items()) if name == "__dict__" else [(name, field)]
+
+
 def _parts(value: Any, kind: str) -> Iterable[tuple[Hashable, Any]]:
     if kind == "namedtuple":
         return zip(value._fields, value)
@@ -282,8 +296,7 @@ def _parts(value: Any, kind: str) -> Iterable[tuple[Hashable, Any]]:
             return list(items)
         return [(ANY_PART, part) for _, part in (next(iter(items)), next(reversed(items)))]
     if kind == "object":
-        slots = [name for name in getattr(type(value), "__slots__", ()) if hasattr(value, name)]
-        return [*getattr(value, "__dict__", {}).items(), *((x, getattr(value, x)) for x in slots)]
+        return _fields(value)
     from pmap_compat._roles.trees import children, name_of  # The program has imported jax.
 
     try:
