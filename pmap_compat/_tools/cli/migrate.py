@@ -120,7 +120,8 @@ def _report(args: argparse.Namespace, migration: Migration) -> int:
     from pmap_compat._tools.migrate.summary import summary
 
     show = say if args.diff or args.json == reliance.TERMINAL else print
-    plans, rewrite, problem = plans_of(migration), migration.rewrite, migration.problem
+    rewrite, problem = migration.rewrite, migration.problem
+    plans = plans_of(migration) if args.json or not (args.write or args.diff) else []
     verified = sum(plan.verified for plan in plans)
     if not (args.write or args.diff):
         show(

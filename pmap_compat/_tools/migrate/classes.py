@@ -26,7 +26,7 @@ Leaves = dict[Path, Token]
 
 _MADE_AS_ROWS = "it is made as rows"
 _MOST_COPIES = 3  # places at which one class is given its axis back; more would not read well
-_LONGEST_AXES = 80  # characters for one argument
+_LONGEST_AXES = 160  # characters for one argument
 
 
 class Reason(NamedTuple):

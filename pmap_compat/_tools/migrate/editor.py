@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import io
 import re
+import tokenize
 from collections.abc import Sequence
 from typing import Any
 
@@ -96,8 +98,23 @@ class Editor:
                 )
                 if is_alone and getattr(parent, "func", None) is not node:
                     before, after = ("(", ")") if _needs_brackets(text.of(operand)) else ("", "")
+        self._keep_comments(node, operand)
         self._edits.append(Edit(text.start(node), text.start(operand), before))
         self._edits.append(Edit(text.end(operand), text.end(node), after))
+
+    def _keep_comments(self, node: ast.AST, operand: ast.AST) -> None:
+        """Those in the parts that go move above the statement."""
+        text = self._text
+        code = text.code[text.start(node) : text.start(operand)] + "_"
+        code += text.code[text.end(operand) : text.end(node)]
+        if "#" in code:
+            begin = text.start(self.file.tree.statement(node))
+            margin = text.code[text.line_start(begin) : begin]
+            tokens = tokenize.generate_tokens(io.StringIO(f"({code})", newline=None).readline)
+            comments = [token.string for token in tokens if token.type == tokenize.COMMENT]
+            if not margin.strip():
+                lines = "".join(f"{margin}{comment}{self.newline}" for comment in comments)
+                self._edits.append(Edit(begin - len(margin), begin - len(margin), lines))
 
     def drop_first_index(self, node: Any) -> None:
         """`x[0, i]` becomes `x[i]`."""

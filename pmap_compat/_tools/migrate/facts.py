@@ -9,7 +9,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pmap_compat._tools.files import short_path
-from pmap_compat._tools.trace.flow import OTHER, Path, Token
+from pmap_compat._tools.trace.flow import OTHER, PMAP, Path, Token
 
 if TYPE_CHECKING:  # The program's processes need none of the code that reads source.
     from pmap_compat._tools.migrate.project import Project
@@ -143,6 +143,14 @@ class Facts:
     def _whole_batch(self, obstacle: str | None, batch: list[int], places: Any) -> WholeBatch:
         obstacle = obstacle and obstacle.replace(self._copy + os.sep, "")
         return WholeBatch(obstacle, batch, [(short_path(x, self._copy), n) for x, n in places])
+
+    def forget_arrays(self, why: str) -> None:
+        """Leave only what is needed to keep every value as rows."""
+        self.links, self.filled = set(), {}
+        for entries in self.seen.values():
+            entries -= {seen for seen in entries if seen.token != PMAP}
+        for mapped in self.maps:
+            mapped.limit, mapped.inputs = why, set()
 
     def tokens(self, node: ast.AST | None) -> set[Token]:
         return {seen.token for seen in self.seen.get(node, ())}  # type: ignore[arg-type]

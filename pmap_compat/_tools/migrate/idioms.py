@@ -127,6 +127,8 @@ class Idioms:
             return Idiom(_LIBRARY[name], (given[0],)) if is_default else None
         if name == "jax.device_put_sharded" and (copied := self._repeated(given[0])):
             return Idiom(COPIES, (copied,))
+        if name == "jax.device_put_sharded":
+            return self._cut(given[0])
         if found := self._array_form(word, given, node):
             return found
         if word == "astype" or (word in ("asarray", "array") and others):
@@ -145,9 +147,8 @@ class Idioms:
         if word in ("stack", "array", "asarray") and len(given) == 1 and is_first_axis:
             if copied := self._repeated(operand):
                 return Idiom(COPIES, (copied,))
-            is_split = isinstance(operand, ast.Call) and len(operand.args) == 2
-            if is_split and self._array_function(operand) == "split" and not operand.keywords:  # type: ignore[attr-defined]
-                return Idiom(SPLIT, (operand.args[0],))  # type: ignore[attr-defined]
+            if self._array_function(operand) == "split":
+                return self._cut(operand)
         if word == "reshape" and not options:
             return Idiom(SPLIT, (operand,))
         if word in ("broadcast_to", "broadcast", "tile") and not options:
@@ -157,6 +158,15 @@ class Idioms:
             return Idiom(COPIES, (copied,))
         is_of_a_number = word == "repeat" and not axis  # Any other has too many elements.
         return Idiom(COPIES, (operand,)) if is_of_a_number else None
+
+    def _cut(self, parts: Any) -> Idiom | None:
+        """For the devices' parts as `np.split(x, n)` or `list(x.reshape(n, -1))` gives them."""
+        if not isinstance(parts, ast.Call) or parts.keywords:
+            return None
+        if self._array_function(parts) == "split" and len(parts.args) == 2:
+            return Idiom(SPLIT, (parts.args[0],)) if self._is_harmless(parts.args[1]) else None
+        inner = ast.unparse(parts.func) == "list" and parts.args and self._form(parts.args[0])
+        return inner if inner and inner.kind == SPLIT else None
 
     def _array_function(self, call: ast.AST) -> str:
         name = self._project.dotted(call.func) if isinstance(call, ast.Call) else ""

@@ -43,7 +43,12 @@ def migrate(
     """`keeps_defaults` says whether the run had the defaults of an older JAX."""
     project.complete(first.loaded)
     facts = Facts(project, first.reports, str(runner.copy))
-    migration = Migration(project, first, facts, Classes(project, facts))
+    try:
+        classes = Classes(project, facts)
+    except Exception as error:  # Rows need no analysis, so a fault in ours only costs the axes.
+        facts.forget_arrays(f"its code could not be analysed ({error!r})")
+        classes = Classes(project, facts)
+    migration = Migration(project, first, facts, classes)
     texts = "".join(file.text.code for file in project.files.values())
     defaults = facts.old_defaults if keeps_defaults or "written_for" in texts else []
     defaults = [option for option in defaults if option not in texts]
@@ -121,12 +126,10 @@ def _attempts(migration: Migration) -> Iterator[tuple[str, Solution | None, str]
         for x, obstacle in zip(facts.maps, own)
         if obstacle
     )
-    shared = next(blockers, None) or next(
-        plain_jit.shared_obstacles(project, facts, solution), None
-    )
+    shared = next(blockers, None) or next(plain_jit.shared_obstacles(project, facts), None)
     if not shared and own:
         yield "plain jit", solution, JIT
-        shared = "under jit the edited program did not agree"
+        shared = "plain jit was tried and given up"
     migration.against_jit = {i: obstacle or shared or "" for i, obstacle in enumerate(own)}
     yield "shard_map", classes.solve(), SHARD_MAP
     yield "shard_map, with every value as rows", None, SHARD_MAP

@@ -70,17 +70,10 @@ def _of_trace(
     return None
 
 
-def shared_obstacles(project: Project, facts: Facts, solution: Solution) -> Iterator[str]:
+def shared_obstacles(project: Project, facts: Facts) -> Iterator[str]:
     """What stands against `jit` outside the maps' own traces."""
     sites = {node for mapped in facts.maps if mapped.site for node in ast.walk(mapped.site)}
     traced = {function for functions in facts.traced.values() for function in functions}
-    edited = {
-        x
-        for node, (_, leaves) in solution.classes.makers.items()
-        for x in ast.walk(node)
-        if ROWS not in solution.roles(leaves).values()
-    }
-    helpers = solution.classes.idioms.inside
     lines = set()
     for file in project.files.values():
         for node in (*file.tree.all(ast.Name), *file.tree.all(ast.Attribute)):
@@ -89,12 +82,6 @@ def shared_obstacles(project: Project, facts: Facts, solution: Solution) -> Iter
                 yield f"each process may hold other values ({project.place(node)})"
             elif name in _PMAPS and node not in sites:
                 yield f"the map at {project.place(node)} was not watched"
-            elif (
-                name.startswith(("jax.device_put_", "pmap_compat.", *facts.old_helpers))
-                and name not in _PMAPS
-            ):
-                if node not in edited or node in helpers:
-                    yield f"{project.place(node)} works on rows"
             elif (
                 name in REDUCTIONS and call in facts.ran and file.scopes.function_of(node) in traced
             ):

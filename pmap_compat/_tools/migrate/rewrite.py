@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -94,23 +95,47 @@ class Rewriter:
                 self._edit_reader(solution, reader)
             for site in solution.classes.inputs:
                 self._to_jit(site) if self._target == JIT else self._give_axes(solution, site)
+        dead = self._dead_helpers()
         for editor in self._editors.values():
             self._swap_names(editor)
         self._set_defaults(old_defaults)
         edits = {name: editor.edits() for name, editor in self._editors.items()}
         return Rewrite(
-            self._target, solution, self._changes(edits), self._module, edits, self._edited
+            self._target, solution, self._changes(edits, dead), self._module, edits, self._edited
         )
 
-    def _changes(self, edits: dict[str, list[Edit]]) -> list[Change]:
+    def _dead_helpers(self) -> list[ast.FunctionDef]:
+        """The project's helpers whose every use has been replaced."""
+        helpers = self._solution.classes.idioms.helpers if self._solution else set()
+        uses: dict[object, list[ast.AST]] = defaultdict(list)
+        for file in (*self._project.files.values(), *self._project.importers.values()):
+            for kind, field in ((ast.Name, "id"), (ast.Attribute, "attr"), (ast.Constant, "value")):
+                for node in file.tree.all(kind):
+                    if not self._project.dotted(node).startswith(_LIBRARIES):
+                        uses[getattr(node, field)].append(node)
+            for alias in file.tree.all(ast.alias):
+                if alias.asname or file.name in self._project.importers:
+                    uses[alias.name].append(alias)
+        pending = [
+            x
+            for x in helpers
+            if isinstance(x, ast.FunctionDef) and uses[x.name] and not x.decorator_list
+            if len(self._project.home(x).scopes.binders[x.name]) == 1
+            if x not in self._solution.classes.idioms.inside  # type: ignore[union-attr]
+        ]
+        dead: list[ast.FunctionDef] = []
+        while found := [
+            x for x in pending if x not in dead and self._done.issuperset(uses[x.name])
+        ]:
+            dead += found
+            self._done.update(node for function in found for node in ast.walk(function))
+        return dead
+
+    def _changes(self, edits: dict[str, list[Edit]], dead: list[ast.FunctionDef]) -> list[Change]:
         files = self._project.files
         contents = {name: files[name].document.edited(own) for name, own in edits.items() if own}
-        helpers = self._solution.classes.idioms.helpers if self._solution else set()
-        called = {t[1] for x in self._done for t in self._facts.functions(x) if t[0] == "code"}
-        called |= {f for f in helpers if any(f in ast.walk(outer) for outer in called)}
-        names = {getattr(function, "name", "") for function in called & helpers}
         changes = []
-        for name, data in tidy.tidied(self._project, contents, names).items():
+        for name, data in tidy.tidied(self._project, contents, dead).items():
             file = files[name]
             data = fix(file.path, data, {"PM011", "PM012"}, file.context, unsafe=False)[0]
             data = fix(file.path, data, {"PM005"}, file.context, unsafe=True)[0]
@@ -299,9 +324,13 @@ class Rewriter:
             if isinstance(node, ast.alias):
                 alias = node.asname or node.name
                 if any(tidy.imports_from(other, file.stem, alias) for other in others):
+                    if self._target == JIT:
+                        raise SourceError(f"other files import {alias} from {file.name}")
                     editor.export(stand_in, alias)
             elif node in self._done:
                 continue
+            elif self._target == JIT:
+                raise SourceError(f"{self._project.place(node)} needs rows")
             elif stand_in == "copy_rows" and own_call:
                 editor.replace(node, editor.helpers("replicate"))
                 editor.set_keywords(own_call, {"axes": editor.helpers(ROWS)})

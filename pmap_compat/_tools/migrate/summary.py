@@ -19,7 +19,7 @@ from pmap_compat._tools.source.diff import unified
 from pmap_compat._tools.trace.flow import Token
 
 WHY_JIT = "its body provably gives the same results on the whole batch"
-_MOST_LISTED = 12
+_MOST_LISTED = 8
 Name = tuple[str, ...]  # of a leaf, such as ("state", ".params")
 _Label = TypeVar("_Label")
 

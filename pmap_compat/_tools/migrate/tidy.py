@@ -24,23 +24,27 @@ _BLANK_LINES = re.compile(r"(?:[ \t]*(?:\r\n?|\n))*")
 
 
 def tidied(
-    project: Project, edited: dict[str, bytes], helpers: Collection[str]
+    project: Project, edited: dict[str, bytes], dead: Collection[ast.FunctionDef]
 ) -> dict[str, bytes]:
-    """`helpers` names the project's functions whose calls may have been replaced."""
+    """`dead` has the project's helpers whose calls have all been replaced."""
     contents = {name: file.data for name, file in project.files.items()} | edited
+    for function in dead:
+        name = project.home(function).name
+        contents[name] = _edited(contents[name], [_cut_out(analyse(contents[name]), function.name)])
     modules = {name: analyse(data) for name, data in contents.items()}
-    others = [*project.importers.values()]
-    has_changed = True
-    while has_changed:  # A helper goes after the last import of it, and its own imports after that.
-        has_changed = False
-        for name, old in project.files.items():
-            elsewhere = [*(module for x, module in modules.items() if x != name), *others]
-            edits = list(_unused_imports(old, modules[name], elsewhere))
-            edits = edits or list(_unused_helpers(modules[name], elsewhere, helpers))[:1]
-            if edits:
-                contents[name] = PythonFile(contents[name]).edited(sorted(edits))
-                modules[name], has_changed = analyse(contents[name]), True
+    gone = {f"{project.home(function).stem}.{function.name}" for function in dead}
+    for name, old in project.files.items():
+        elsewhere = [
+            *(x for other, x in modules.items() if other != name),
+            *project.importers.values(),
+        ]
+        if edits := list(_unused_imports(old, modules[name], elsewhere, gone)):
+            contents[name] = _edited(contents[name], edits)
     return contents
+
+
+def _edited(data: bytes, edits: list[Edit]) -> bytes:
+    return PythonFile(data).edited(sorted(edits))
 
 
 def imports_from(module: Module, stem: str, name: str) -> bool:
@@ -53,11 +57,14 @@ def imports_from(module: Module, stem: str, name: str) -> bool:
     return any(map(wanted.search, dotted))
 
 
-def _unused_imports(old: File, new: Module, elsewhere: list[Module]) -> Iterator[Edit]:
+def _unused_imports(
+    old: File, new: Module, elsewhere: list[Module], gone: set[str]
+) -> Iterator[Edit]:
     going: dict[Any, dict[ast.alias, str | None]] = defaultdict(dict)
     for alias in new.tree.all(ast.alias):
         name, dotted = bound_name(alias), new.names.imported(alias)
         is_legacy = dotted in LEGACY_NAMES or dotted.startswith("pmap_compat")
+        is_legacy |= ".".join(dotted.split(".")[-2:]) in gone
         has_lost_its_uses = name in old.scopes.loads and not _mentions(new, name)
         is_shared = any(imports_from(x, old.stem, name) for x in elsewhere)
         if (is_legacy and name not in new.scopes.loads) or (has_lost_its_uses and not is_shared):
@@ -73,23 +80,25 @@ def _unused_imports(old: File, new: Module, elsewhere: list[Module]) -> Iterator
             yield _with_its_gap(new, statements.remove(new, statement, whole), len(whole) == 1)
         elif len(aliases) < len(statement.names):
             yield from reimport(new.text, statement, aliases)
+        elif any(f".{new.names.imported(x)}".endswith(f".{y}") for x in aliases for y in gone):
+            package = "." * statement.level + statement.module.rpartition(".")[0]
+            module = statement.module.rpartition(".")[2]
+            code = f"from {package} import {module}" if package else f"import {module}"
+            yield Edit(new.text.start(statement), new.text.end(statement), code)
 
 
-def _unused_helpers(
-    new: Module, elsewhere: list[Module], helpers: Collection[str]
-) -> Iterator[Edit]:
-    for function in new.tree.all(ast.FunctionDef):
-        name, block = function.name, new.tree.block(function)
-        is_plain = not function.decorator_list and len(block) > 1
-        if name not in helpers or not is_plain or _mentions(new, name):
-            continue
-        if not any(_mentions(x, name) or _imports(x, name) for x in elsewhere):
-            text = new.text
-            start, (end, newline) = (
-                text.line_start(text.start(function)),
-                text.line_end(text.end(function)),
-            )
-            yield _with_its_gap(new, Edit(start, end + len(newline)), True)
+def _cut_out(module: Module, name: str) -> Edit:
+    text = module.text
+    (function,) = (x for x in module.tree.all(ast.FunctionDef) if x.name == name)
+    if (
+        len(module.tree.block(function)) == 1
+        and module.tree.parents[function] is not module.tree.root
+    ):
+        return Edit(text.start(function), text.end(function), "pass")
+    end, newline = text.line_end(text.end(function))
+    return _with_its_gap(
+        module, Edit(text.line_start(text.start(function)), end + len(newline)), True
+    )
 
 
 def _with_its_gap(module: Module, cut: Edit, is_alone: bool) -> Edit:
@@ -106,17 +115,5 @@ def _with_its_gap(module: Module, cut: Edit, is_alone: bool) -> Edit:
 
 
 def _mentions(module: Module, name: str) -> bool:
-    """As a variable, an attribute, or a string such as an entry of `__all__`."""
-    strings = (x.value for x in module.tree.all(ast.Constant))
-    attributes = (x.attr for x in module.tree.all(ast.Attribute) if not _is_library(module, x))
-    return name in module.scopes.loads or name in strings or name in attributes
-
-
-def _is_library(module: Module, attribute: ast.Attribute) -> bool:
-    words = (module.names.dotted(attribute) or "").split(".")
-    return words[0] in ("jax", "flax", "numpy") or words[-2:-1] == ["spmd"]
-
-
-def _imports(module: Module, name: str) -> bool:
-    aliases = (x for x in module.tree.all(ast.alias) if x.name == name)
-    return any(not module.names.imported(x).startswith(("flax.", "spmd.")) for x in aliases)
+    """As a variable, or as a string such as an entry of `__all__`."""
+    return name in module.scopes.loads or name in (x.value for x in module.tree.all(ast.Constant))
