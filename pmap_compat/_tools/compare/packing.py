@@ -107,9 +107,10 @@ def _summarize(flat: np.ndarray) -> Summary:
 def _block_row(block: np.ndarray, weights: np.ndarray) -> list[float]:
     """The peak, the norm and the two weighted sums of a block, which this overwrites."""
     peak = float(max(block.max(), -block.min()))
-    sums = weights[:, : block.size] @ block
+    # Not `@`: the threads of BLAS spin between such small products, and starve a busy machine.
+    sums = np.einsum("ij,j->i", weights[:, : block.size], block)
     block /= peak or 1.0  # so that squares neither overflow nor vanish
-    return [peak, peak * math.sqrt(block @ block), *sums]
+    return [peak, peak * math.sqrt(np.einsum("i,i->", block, block)), *sums]
 
 
 def _weights(length: int) -> np.ndarray:
