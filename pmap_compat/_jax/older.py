@@ -131,9 +131,12 @@ def _sampler(name: str, parameters: str) -> SimpleNamespace:
     return hook
 
 
-def batching_rules() -> dict[Any, Callable[..., Any]]:
-    """For each primitive, its rule for `vmap`, which takes the mapped axis first."""
-    return _first("the rules of vmap", "interpreters.batching:fancy_primitive_batchers")
+def batching_rules(primitive: Any) -> dict[Any, Callable[..., Any]]:
+    """The table with this primitive's rule for `vmap`, whose last arguments are values and axes."""
+    for name in ("fancy_primitive_batchers", "primitive_batchers"):
+        if isinstance(rules := find(f"interpreters.batching:{name}"), dict) and primitive in rules:
+            return rules
+    raise UnsupportedJaxError(f"the rules of vmap have changed in JAX {jax.__version__}")
 
 
 def indexed_array_class() -> type:

@@ -272,7 +272,7 @@ PROBES = {
     ),
     "jax.core.Tracer is hashable": lambda: jax.eval_shape(lambda x: len({x}), ONE) is not None,
     "jax.pmap's shards lack the mapped axis": lambda: (
-        jax.pmap(lax.neg)(ONE).addressable_shards[0].data.ndim == 0
+        jax.pmap(lambda x: -x)(ONE).addressable_shards[0].data.ndim == 0
     ),
 }
 

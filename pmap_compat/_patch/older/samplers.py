@@ -112,12 +112,14 @@ def restore_bfloat16(ledger: Ledger) -> None:
 
 
 def restore_mapped_rbg(ledger: Ledger) -> None:
-    generator, rules = lax.rng_bit_generator_p, older.batching_rules()
+    generator = lax.rng_bit_generator_p
+    rules = older.batching_rules(generator)
     stock = rules[generator]
 
-    def rule(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
+    def rule(*args: Any, **params: Any) -> Any:
+        *_, operands, dims = args
         if dims[0] is None:
-            return stock(axis, operands, dims, **params)
+            return stock(*args, **params)
         keys = jnp.moveaxis(operands[0], dims[0], 0)
         return lax.map(lambda key: generator.bind(key, **params), keys), (0, 0)
 

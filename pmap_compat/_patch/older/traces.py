@@ -39,9 +39,10 @@ def find_top_trace(values: Iterable[Any], *, jit_has_a_level: bool = True) -> _T
     top = max([chain[0], *staging, *owners], key=level)
     if top is not chain[0] and top not in staging:
         return _TopTrace(level(top), top.main)
-    if jit_has_a_level:
-        return _TopTrace(len(staging) - len(enclosing_axes.get()), top)
-    return _TopTrace(sum(older.staged_for(trace) != "jit" for trace in staging), top)
+    purposes = [older.staged_for(trace) for trace in staging]
+    # Our pmap stages its body as a `jit` does, and the legacy engine under its own name.
+    jits = len(enclosing_axes.get()) if jit_has_a_level else purposes.count("jit")
+    return _TopTrace(len(purposes) - purposes.count("pmap") - jits, top)
 
 
 class Sublevel(NamedTuple):
