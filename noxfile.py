@@ -201,7 +201,7 @@ def differential(session: nox.Session, jax: str) -> None:
 
 @nox.session(python=python(11))
 def journeys(session: nox.Session) -> None:
-    """Take three programs off pmap by MIGRATION.md, against baselines from the legacy engine."""
+    """Take two programs off pmap with `migrate --write`, against the legacy engine's numbers."""
     install(session, OLDEST, *FLAX[OLDEST])
     legacy = legacy_python(session, *FLAX[LEGACY])
     # With fewer threads, a plain jit loop that runs ahead can deadlock this JAX on CPUs.

@@ -26,12 +26,12 @@ class UsageError(Exception):
     """The command line or the settings are wrong, so nothing is done."""
 
 
-class Project(NamedTuple):
+class ProjectSettings(NamedTuple):
     file: Path
     table: dict[str, Any]
 
 
-def nearest(folder: Path) -> Project | None:
+def nearest(folder: Path) -> ProjectSettings | None:
     """The settings in `folder` or above it, up to the root of its repository."""
     folder = Path(os.path.abspath(folder))
     for place in (folder, *folder.parents):
@@ -40,7 +40,7 @@ def nearest(folder: Path) -> Project | None:
     return None
 
 
-def _load(path: Path) -> Project | None:
+def _load(path: Path) -> ProjectSettings | None:
     if not os.path.isfile(path):
         return None
     try:
@@ -48,7 +48,7 @@ def _load(path: Path) -> Project | None:
         if "pmap" not in text.lower():  # Then its faults are not ours to report.
             return None
         table = _our_table(_parse_toml(text))
-        return None if table is None else Project(path, _validated(table))
+        return None if table is None else ProjectSettings(path, _validated(table))
     except UnicodeDecodeError:
         raise UsageError(f"{path}: not valid UTF-8, which TOML requires") from None
     except (OSError, ValueError, RecursionError) as error:

@@ -24,13 +24,13 @@ class _Reduction(NamedTuple):
     collective: Any
     per_group: Any
     of_two: Any
-    along_axes: Any
+    along_axes: str  # by name, since this module is also imported on a JAX that lacks these
 
 
 _REDUCTIONS = {
-    "psum": _Reduction(lax.psum, jax.ops.segment_sum, lax.add, lax.reduce_sum),
-    "pmax": _Reduction(lax.pmax, jax.ops.segment_max, lax.max, lax.reduce_max),
-    "pmin": _Reduction(lax.pmin, jax.ops.segment_min, lax.min, lax.reduce_min),
+    "psum": _Reduction(lax.psum, jax.ops.segment_sum, lax.add, "reduce_sum"),
+    "pmax": _Reduction(lax.pmax, jax.ops.segment_max, lax.max, "reduce_max"),
+    "pmin": _Reduction(lax.pmin, jax.ops.segment_min, lax.min, "reduce_min"),
 }
 
 
@@ -108,7 +108,7 @@ def empty_total(name: str, aval: Aval) -> Value:
 def accumulate(name: str, total: Value, terms: Value) -> Value:
     """Reduce `terms`, which are stacked along their first axis, into `total`."""
     reduction = _REDUCTIONS[name]
-    return reduction.of_two(total, reduction.along_axes(terms, (0,)))
+    return reduction.of_two(total, getattr(lax, reduction.along_axes)(terms, (0,)))
 
 
 class _Connected:

@@ -13,7 +13,7 @@ from jax.interpreters import ad
 from pmap_compat._jax import older
 from pmap_compat._older.restored import UNEXPORTED
 from pmap_compat._patch.ledger import Ledger
-from pmap_compat._patch.older import arrays, traces
+from pmap_compat._patch.older import arrays, trace_levels
 
 
 class _Flags:
@@ -61,7 +61,7 @@ _BY_LAST_NAME: dict[str, Any] = {
     "get_default_device_assignment": lambda client, count: client.devices()[:count],
     "input_layouts": _alias("input_formats"),
     "layout": _alias("format"),
-    "level": property(traces.level),
+    "level": property(trace_levels.level),
     "map_primitive": False,
     "named_shape": property(lambda self: {}),
     "omnistaging_enabled": True,

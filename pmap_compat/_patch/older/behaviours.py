@@ -22,7 +22,7 @@ from pmap_compat._patch.older import (
     pickles,
     python_and_numpy,
     samplers,
-    traces,
+    trace_levels,
 )
 from pmap_compat._patch.older.calls import Function
 from pmap_compat._patch.serving import serve
@@ -193,9 +193,9 @@ _PATCHES: dict[str, Callable[[Ledger], None]] = {
     "jax.ShapeDtypeStruct loads from its old pickles": lambda ledger: ledger.set(
         jax.ShapeDtypeStruct, "__setstate__", pickles.set_struct_state
     ),
-    "jax.core.axis_frame gives a frame": _in_core("axis_frame", traces.axis_frame),
+    "jax.core.axis_frame gives a frame": _in_core("axis_frame", trace_levels.axis_frame),
     "jax.core.find_top_trace passes over vmap and grad": _in_core(
-        "find_top_trace", traces.find_top_trace
+        "find_top_trace", trace_levels.find_top_trace
     ),
     "jax.core.unmapped_aval takes an axis name": _in_core("unmapped_aval", jaxprs.unmapped_aval),
     "jax.experimental.layout.Layout pairs a layout with a sharding": forms.restore_layout,
@@ -206,7 +206,7 @@ _PATCHES: dict[str, Callable[[Ledger], None]] = {
     "jax.extend.core.Primitive.get_bind_params gives a pair": jaxprs.restore_bind_params,
     "jax.extend.core.Var can be sorted": jaxprs.restore_variable_order,
     "jax.jit keeps the trace level of its caller": _in_core(
-        "find_top_trace", functools.partial(traces.find_top_trace, jit_has_a_level=False)
+        "find_top_trace", functools.partial(trace_levels.find_top_trace, jit_has_a_level=False)
     ),
     "jax.stages.Compiled.cost_analysis gives a list": forms.restore_cost_list,
 }

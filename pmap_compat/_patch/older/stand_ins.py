@@ -21,7 +21,7 @@ from jax.typing import ArrayLike
 from pmap_compat._arrays.leaves import is_output
 from pmap_compat._jax import older
 from pmap_compat._map.function import PmapFunction
-from pmap_compat._patch.older import host_callback, pickles, traces
+from pmap_compat._patch.older import host_callback, pickles, trace_levels
 from pmap_compat._patch.older.positional import PositionalSharding
 from pmap_compat._patch.serving import Supplier
 from pmap_compat._patch.shardings import PmapSharding
@@ -198,7 +198,7 @@ _BY_LAST_NAME: dict[str, Any] = {
     **{name: _class(name) for name in _WITHOUT_INSTANCES},
     **{f"{kind.title()}Device": _device_class(kind) for kind in ("cpu", "gpu", "tpu")},
     "multi_host_supported_collectives": set(),
-    "thread_local_state": traces.thread_local_state,
+    "thread_local_state": trace_levels.thread_local_state,
     "build_tree": lambda treedef, xs: treedef.from_iterable_tree(xs),
     "custom_jvp_call_jaxpr_p": _unused_primitive("custom_jvp_call_jaxpr"),
     "index_add": _indexed("add"),
@@ -229,7 +229,7 @@ _BY_LAST_NAME: dict[str, Any] = {
                 pvary,
             ),
             *(NamedShape, as_named_shape, is_opaque_dtype, lower_fun, register_keypaths),
-            *(register_translation, traces.cur_sublevel, traces.Sublevel),
+            *(register_translation, trace_levels.cur_sublevel, trace_levels.Sublevel),
             *(raise_to_shaped, shuffle, sph_harm, split_dict, spmd_mode, use_mesh),
             *(host_callback.barrier_wait, host_callback.call, host_callback.id_print),
             *(host_callback.id_tap, pickles.unpickle_pspec),

@@ -1,7 +1,6 @@
-"""The source scanner and codemod behind `pmap-compat check`. It never imports user code.
+"""The rules and fixes behind `pmap-compat check`. It never imports the code that it checks.
 
-files/      bytes on disk <-> Python text, for modules and notebooks
-analysis/   what the names and values in one syntax tree stand for
+analysis/   what one syntax tree does with JAX
 rules/      one rule per file, with its page
 fixing/     the rules' fixes as edits of the text
 checker.py  all of the above for one file

@@ -56,7 +56,7 @@ class RuleChoices:
         return self._by_folder[folder]
 
 
-def _settings(found: project.Project) -> RuleChoice:
+def _settings(found: project.ProjectSettings) -> RuleChoice:
     file, table = found
     try:
         select, ignore = codes(table.get("select", RULES)), codes(table.get("ignore", ()))

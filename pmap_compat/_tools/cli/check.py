@@ -77,9 +77,9 @@ def _check_sources(args: argparse.Namespace) -> int:
     action: Action = "diff" if args.diff else "fix" if args.fix else "check"
     settings = RuleChoices(_codes(args.select), _codes(args.ignore) or frozenset())
     run = observed.load(args.from_report) if args.from_report else None
-    report = scan(args.paths or [Path()], settings, action, args.unsafe_fixes, run)
-    (output.write_diff if args.diff else output.WRITERS[args.format])(report)
-    return 2 if report.errors else int(bool(report.findings or report.diff))
+    listing = scan(args.paths or [Path()], settings, action, args.unsafe_fixes, run)
+    (output.write_diff if args.diff else output.WRITERS[args.format])(listing)
+    return 2 if listing.errors else int(bool(listing.findings or listing.diff))
 
 
 def _check_installed(args: argparse.Namespace) -> int:
@@ -89,14 +89,14 @@ def _check_installed(args: argparse.Namespace) -> int:
         raise UsageError("--installed has no lines to annotate; use --format text or json")
     selected = (_codes(args.select) or frozenset(RULES)) - (_codes(args.ignore) or frozenset())
     # Late, because they import jax.
-    from pmap_compat._tools.check.installed import report, verdicts
+    from pmap_compat._tools.check.installed import listing, verdicts
 
     given = {option.name: getattr(args, option.name, None) for option in flags.PROJECT_OPTIONS}
     version = flags.with_project_settings(given, Path())["written_for"]
     found = verdicts.judge(args.paths, selected, parse_version(version) if version else None)
     if args.paths and not found.packages:
         raise UsageError("found no packages: with --installed, a PATH is a site-packages folder")
-    (report.write_json if args.format == "json" else report.write_text)(found)
+    (listing.write_json if args.format == "json" else listing.write_text)(found)
     return 2 if found.errors else int(bool(found.affected or found.too_old or found.unlisted))
 
 

@@ -23,7 +23,7 @@ from pmap_compat._tools.compare.capture import capture, capture_arguments, is_lo
 from pmap_compat._tools.compare.file_format import Encoder
 from pmap_compat._tools.compare.folder import Folder
 from pmap_compat._tools.compare.model import LOST, Nodes, SampledCall
-from pmap_compat._tools.compare.rerun import Obstacle, Rerunner, replayed
+from pmap_compat._tools.compare.rerun import CannotRerun, Rerunner, replayed
 from pmap_compat._tools.compare.selection import Partners, Sampler, Subject, Turn
 from pmap_compat._tools.compare.task import MAPPED, MOVED, NOTE, TRACED, Task, journal_entry
 from pmap_compat._tools.files import short_path
@@ -264,7 +264,7 @@ class Recorder:
             if all(check.differs for check in checks):
                 self._failed.add(series)
             return replace(call, checks=tuple(checks))
-        except Obstacle as error:
+        except CannotRerun as error:
             obstacle = str(error)
         except Exception as error:
             first_line = str(error).strip().partition("\n")[0][:200]

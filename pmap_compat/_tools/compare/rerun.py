@@ -46,7 +46,7 @@ Values = Mapping[str, np.ndarray]  # by path, in the recorded layout
 _CLUSTER_TRIALS = 6
 
 
-class Obstacle(Exception):
+class CannotRerun(Exception):
     """Why a function cannot be called again. The text follows "because"."""
 
 
@@ -155,14 +155,14 @@ class Rerunner:
     def on_stand_ins(self, inputs: Nodes, outputs: Nodes) -> Exchange:
         """For a baseline. Recording must not show, so even a function that prints is refused."""
         if self._obstacle or self._traits.prints:
-            raise Obstacle(self._obstacle or "it has callbacks")
+            raise CannotRerun(self._obstacle or "it has callbacks")
         if self._traits.has_while_loop and any(
             node.array and node.array.summary for node in inputs
         ):
-            raise Obstacle("its while loop might never end on stand-ins")
+            raise CannotRerun("its while loop might never end on stand-ins")
         exchange = Exchange(inputs, self._run(inputs, outputs, {}))
         if _count_nans(exchange.outputs) > _count_nans(outputs):
-            raise Obstacle("it gives NaN for stand-ins")
+            raise CannotRerun("it gives NaN for stand-ins")
         return exchange
 
     def check(
@@ -194,7 +194,7 @@ class Rerunner:
         if not is_same and not recorded.has_whole_inputs:
             reference, kept = recorded.stand_ins, {}
         if reference is None:
-            raise Obstacle("the baseline does not hold its large or donated inputs")
+            raise CannotRerun("the baseline does not hold its large or donated inputs")
         inputs = unless_ignored(reference.inputs)
         inputs += tuple(node for node in live.inputs if is_ignored(node.path))
         expected, state = reference.outputs, state_of(inputs, reference.outputs)
@@ -219,7 +219,7 @@ class Rerunner:
 
     def _run(self, inputs: Nodes, like: Nodes, kept: Values) -> Nodes:
         if self._obstacle:
-            raise Obstacle(self._obstacle)
+            raise CannotRerun(self._obstacle)
         args, kwargs = self._pattern.with_values(inputs, kept)
         with _aside():
             result = self._proceed(*args, **kwargs)

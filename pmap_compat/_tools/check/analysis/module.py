@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Collection, Iterator
 from functools import cached_property
 
 from pmap_compat._older import Entry
+from pmap_compat._tools.check.analysis.conditions import Condition, Conditions, Guards
 from pmap_compat._tools.check.analysis.context import Context
-from pmap_compat._tools.check.analysis.flow import Flow
-from pmap_compat._tools.check.analysis.guards import Condition, Conditions, Guards
-from pmap_compat._tools.check.analysis.patches import patched
+from pmap_compat._tools.check.analysis.jax_uses import JaxUse, entry_for, uses
+from pmap_compat._tools.check.analysis.origins import Flow
 from pmap_compat._tools.check.analysis.pmaps import Pmaps
-from pmap_compat._tools.check.analysis.uses import Use, entry_for, uses
 from pmap_compat._tools.source.names import Names, Reference
 from pmap_compat._tools.source.scopes import Scopes
 from pmap_compat._tools.source.text import Text
-from pmap_compat._tools.source.tree import Tree
+from pmap_compat._tools.source.tree import Tree, literal
+
+_PATCHERS = frozenset({"patch", "object", "setattr"})
 
 
 class Module:
@@ -32,14 +34,14 @@ class Module:
 
     @cached_property
     def patched(self) -> set[str]:
-        return patched(self.tree, self.names)
+        return _replaced_attributes(self.tree, self.names)
 
     @cached_property
-    def uses(self) -> list[Use]:
+    def uses(self) -> list[JaxUse]:
         return list(uses(self.tree, self.scopes, self.names))
 
     @cached_property
-    def removed(self) -> list[tuple[Use, Entry]]:
+    def removed(self) -> list[tuple[JaxUse, Entry]]:
         """The unguarded uses of what the table lists, each cut down to the part that is gone."""
         found = []
         for node, name in self.uses:
@@ -47,7 +49,7 @@ class Module:
                 while isinstance(node, ast.Attribute) and name.startswith(f"{entry.name}."):
                     node, name = node.value, name.rpartition(".")[0]
                 if not self._is_variable(node) and not self.is_guarded(node, name):
-                    found.append((Use(node, name), entry))
+                    found.append((JaxUse(node, name), entry))
         return found
 
     def _is_variable(self, node: ast.AST) -> bool:
@@ -75,3 +77,23 @@ class Module:
             of_import = self.guards.to_fail(origin, imported)
             conditions += [Condition((imported,), True)] if of_import is None else of_import
         return conditions
+
+
+def _replaced_attributes(tree: Tree, names: Names) -> set[str]:
+    """Which attributes of jax a file replaces, as tests do."""
+    found = set()
+    for node in tree.all(ast.Attribute):
+        if type(node.ctx) is not ast.Load and names.dotted(node.value) == "jax":
+            found.add(node.attr)
+        elif node.attr.startswith("fake_pmap"):
+            found.add("pmap")
+    if any(alias.name.startswith("fake_pmap") for alias in tree.all(ast.alias)):
+        found.add("pmap")
+    for call in tree.all(ast.Call):
+        called = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+        if called in _PATCHERS and call.args:
+            if len(call.args) > 1 and names.dotted(call.args[0]) == "jax":
+                found.add(literal(call.args[1], str))
+            elif target := re.search(r"\bjax\.(\w+)$", literal(call.args[0], str) or ""):
+                found.add(target[1])
+    return found

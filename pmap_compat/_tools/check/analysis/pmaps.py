@@ -7,7 +7,7 @@ from collections import defaultdict
 from functools import cached_property
 from typing import NamedTuple
 
-from pmap_compat._tools.check.analysis.flow import PARTIAL, Flow
+from pmap_compat._tools.check.analysis.origins import PARTIAL, Flow
 from pmap_compat._tools.source.memo import Follower, followed
 from pmap_compat._tools.source.names import Names
 from pmap_compat._tools.source.scopes import Scopes

@@ -15,7 +15,7 @@ import jax
 from pmap_compat import _events, _jax, _patch
 from pmap_compat._older import Kind, Version, format_version
 from pmap_compat._older.versions import NEWEST
-from pmap_compat._tools.check.analysis.uses import entry_for
+from pmap_compat._tools.check.analysis.jax_uses import entry_for
 
 # A JAX from before the upgrade cannot say what the next one lacks, so the table alone answers.
 IS_LIVE = not _jax.LEGACY_ENGINE_IS_DEFAULT

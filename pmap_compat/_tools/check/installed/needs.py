@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from pmap_compat._older import Version
 from pmap_compat._tools.check import checker
+from pmap_compat._tools.check.analysis.conditions import Condition
 from pmap_compat._tools.check.analysis.context import Context
-from pmap_compat._tools.check.analysis.guards import Condition
 from pmap_compat._tools.check.analysis.module import Module
 from pmap_compat._tools.source.documents import storage
 from pmap_compat._tools.source.errors import SourceError

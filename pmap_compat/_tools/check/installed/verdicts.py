@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pmap_compat._older import Version
 from pmap_compat._older.versions import NEWEST, OLDEST, USUAL, oldest_jax_allowed
-from pmap_compat._tools.check.analysis.uses import entry_for
+from pmap_compat._tools.check.analysis.jax_uses import entry_for
 from pmap_compat._tools.check.installed import availability, distributions, importing
 from pmap_compat._tools.check.installed.availability import RunCommand
 from pmap_compat._tools.check.installed.distributions import Pin

@@ -6,8 +6,8 @@ import ast
 from collections.abc import Iterator
 
 from pmap_compat._older import Entry, Kind, Level, format_version
+from pmap_compat._tools.check.analysis.jax_uses import JaxUse, entry_for
 from pmap_compat._tools.check.analysis.module import Module
-from pmap_compat._tools.check.analysis.uses import Use, entry_for
 from pmap_compat._tools.check.findings import Match
 
 _BY_LAST_PART = {
@@ -32,7 +32,7 @@ def code_for(name: str) -> str:
     return "PM004" if name.startswith("jax.interpreters.pxla.") else "PM012"
 
 
-def removed(module: Module, code: str) -> Iterator[tuple[Use, Entry, Match]]:
+def removed(module: Module, code: str) -> Iterator[tuple[JaxUse, Entry, Match]]:
     """Each use that this rule reports, with a match that the rule may refine."""
     for use, entry in module.removed:
         if code_for(use.name) == code:

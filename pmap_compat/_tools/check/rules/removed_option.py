@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from pmap_compat._tools.check.analysis.jax_uses import CONFIGS
 from pmap_compat._tools.check.analysis.module import Module
-from pmap_compat._tools.check.analysis.uses import CONFIGS
 from pmap_compat._tools.check.findings import Match, Remove, Rule
 from pmap_compat._tools.source.tree import literal
 

@@ -1,1 +1,1 @@
-"""Finding, reading and writing the files to check."""
+"""Finding and reading modules and notebooks."""

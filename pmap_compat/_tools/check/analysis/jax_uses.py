@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pmap_compat import _older
-from pmap_compat._tools.check.analysis.flow import PARTIAL
+from pmap_compat._tools.check.analysis.origins import PARTIAL
 from pmap_compat._tools.source.names import Names, is_jax
 from pmap_compat._tools.source.scopes import Scopes, bound_name
 from pmap_compat._tools.source.tree import Tree, argument, literal
@@ -20,12 +20,12 @@ _OPTION = re.compile(r"jax\.config\.(?:config\.)?(jax_\w+)")
 _OF_ARRAYS_ALONE = ("device_buffer", "device_buffers")
 
 
-class Use(NamedTuple):
+class JaxUse(NamedTuple):
     node: ast.AST
     name: str  # as in the table: `jax.util.safe_map`, `jax_enable_x64`, `jax.numpy.clip(a_min=)`
 
 
-def uses(tree: Tree, scopes: Scopes, names: Names) -> Iterator[Use]:
+def uses(tree: Tree, scopes: Scopes, names: Names) -> Iterator[JaxUse]:
     """Of a dotted name, the whole and not its parts."""
     aliases = [alias for alias in tree.all(ast.alias) if names.spelled(alias)]
     words = scopes.loads if names.starred else {bound_name(alias) for alias in aliases}
@@ -37,23 +37,25 @@ def uses(tree: Tree, scopes: Scopes, names: Names) -> Iterator[Use]:
             continue
         if name := names.spelled(node):
             option, uses_jax = _OPTION.match(name), True
-            yield Use(node, option[1] if option else name)
+            yield JaxUse(node, option[1] if option else name)
     if not uses_jax:
         return
     for attribute in tree.all(ast.Attribute):
         is_read = attribute.attr in _OF_ARRAYS_ALONE and type(attribute.ctx) is ast.Load
         if is_read and getattr(attribute.value, "id", None) != "self":
-            yield Use(attribute, f"jax.Array.{attribute.attr}")
+            yield JaxUse(attribute, f"jax.Array.{attribute.attr}")
     for call in tree.all(ast.Call):
         function = names.callee(call) if call.keywords else None
         if function in PARTIAL:
             function = names.dotted(argument(call, 0, None))
         if is_jax(function):
-            yield from (Use(word, f"{function}({word.arg}=)") for word in call.keywords if word.arg)
+            yield from (
+                JaxUse(word, f"{function}({word.arg}=)") for word in call.keywords if word.arg
+            )
     for call in names.calls([*_TAKE_AN_OPTION, "importlib.import_module"]):
         text = literal(first := argument(call, 0, "name"), str) or ""
         if first and (text.startswith("jax_") if is_jax(names.callee(call)) else is_jax(text)):
-            yield Use(first, text)
+            yield JaxUse(first, text)
 
 
 def entry_for(name: str) -> _older.Entry | None:

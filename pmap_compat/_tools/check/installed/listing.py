@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from pmap_compat._errors import count
 from pmap_compat._older import Level, format_version
-from pmap_compat._tools.check.analysis.uses import entry_for
+from pmap_compat._tools.check.analysis.jax_uses import entry_for
 from pmap_compat._tools.check.installed import availability
 from pmap_compat._tools.check.installed.availability import RunCommand
 from pmap_compat._tools.check.installed.needs import NeededName
