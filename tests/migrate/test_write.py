@@ -74,7 +74,8 @@ def test_values_lose_their_axis(gallery, line):
         "traced only one way (`late.py:38: if is_shared:`)",
         "`state.seen`, `result.seen` of `step`: it may differ between devices",
         "- late.py: 15, 23, 30, 62",
-        "agreed with the original in 19 calls, 17 printed lines and 1 saved file",
+        "ran only without it (`late.py:70: show(last[0], sum(history))`)",
+        "agreed with the original in 21 calls, 20 printed lines and 1 saved file",
     ],
 )
 def test_the_summary_says_what_kept_its_axis_and_what_was_proven(gallery, words):

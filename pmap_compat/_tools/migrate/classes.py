@@ -64,12 +64,26 @@ class Classes:
         self._object_to(unknown)
         self._find_makers()
         self._find_readers()
+        for node, tokens in self.unseen.possible():
+            met = {self.leader(token) for token in facts.tokens(node)}
+            if node not in facts.filled or not self._only_hands_on(node):
+                unmet = [token for token in tokens if self.leader(token) not in met]
+                self._object(unmet, Reason("a line can reach it, but ran only without it", node))
         for node, tokens in self.unseen.reached():
             is_other = project.home(node).name in project.importers
             text = "another file uses it" if is_other else "a line that never ran can reach it"
             if node in facts.ran:
                 text = "a line can reach every variable"
             self._object(tokens, Reason(text, node))
+
+    def _only_hands_on(self, node: ast.AST) -> bool:
+        """For a container that was still empty, as in `history.append(loss)`."""
+        parent = self._project.parent(node)
+        is_looked_into = isinstance(
+            parent, (ast.Subscript, ast.For, ast.comprehension, ast.Starred)
+        )
+        is_read = is_looked_into and isinstance(getattr(parent, "ctx", ast.Load()), ast.Load)
+        return not is_read and self._uses.of(node)[0] is Use.PASSES
 
     def leader(self, token: Token) -> Token:
         path = []

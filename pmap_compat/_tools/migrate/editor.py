@@ -37,7 +37,9 @@ class Editor:
     def helpers(self, name: str) -> str:
         """What this file is to call one of the helper's names."""
         self.used.add(name)
-        if name in self.file.scopes.binders or name in self.file.scopes.loads:
+        scopes = self.file.scopes
+        homes = map(scopes.scope_of, scopes.binders.get(name, ()))
+        if name in scopes.loads or any(not isinstance(home, ast.ClassDef) for home in homes):
             module = self._helper.rpartition(".")[2]
             package = self._helper.rpartition(".")[0]
             self._imports[f"from {package} import {module}" if package else f"import {module}"] = (

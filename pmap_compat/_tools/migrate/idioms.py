@@ -267,7 +267,7 @@ class Idioms:
             target = step.targets[0] if isinstance(step, ast.Assign) else None
             if isinstance(target, ast.Name) and (idiom := resolve(step.value)):
                 known[target.id] = idiom
-            elif isinstance(step, ast.Assert) or (target and self._is_harmless(step.value)):
+            elif isinstance(step, ast.Assert) or (target and self._is_harmless(step)):
                 stored = [x for x in ast.walk(step) if isinstance(getattr(x, "ctx", 0), ast.Store)]
                 if any(getattr(x, "id", "") in known or not isinstance(x, _NAMES) for x in stored):
                     return None

@@ -116,10 +116,10 @@ def _adapter(name: str, signature: Signature, roles: Roles) -> str | None:
         return None
     words = ["None" if x.axis is None else f'"{role.lower()}"' for x, role in zip(leaves, roles)]
     given = axes.parts({leaf.path: word for leaf, word in zip(signature.inputs, words)})
-    positional = axes.parts(given[0]) | {i: {(): '"static"'} for i in signature.static}
-    items = [
-        axes.spelled(positional.get(i, {(): "None"}), True) for i in range(signature.positional)
-    ]
+    positional = axes.parts(given[0])
+    positional.update({i: {(): '"static"'} for i in signature.static})
+    nothing: axes.Roles = {(): "None"}
+    items = [axes.spelled(positional.get(i, nothing), True) for i in range(signature.positional)]
     results = dict(zip((leaf.path for leaf in signature.outputs), words[len(signature.inputs) :]))
     options = [f"in_roles=({', '.join(items)}{',' * (len(items) == 1)})"]
     options.append(f"out_roles={axes.spelled(results, True) if results else None}")

@@ -47,7 +47,7 @@ class Results:
         pairs, structure = jax.tree_util.tree_flatten_with_path(result)
         values = _on_host(result)
         originals = self._originals.get((name, number), [])
-        expected = [_like(old, new) for old, (_, new) in zip(originals, values)]
+        expected: list[Any] = [_like(old, new) for old, (_, new) in zip(originals, values)]
         noise, agrees = [0.0] * len(values), False
         if len(expected) == len(values) and all(x is not None for x in expected):
             noise, agrees = _judged(expected, values, repeat)

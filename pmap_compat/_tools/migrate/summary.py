@@ -82,12 +82,11 @@ def _kept(migration: Migration, solution: Solution | None) -> Iterator[str]:
         yield "All of them, since no rewrite that drops an axis was proven."
         return
     for mapped in migration.facts.maps:
-        labels = {
-            name: (solution.reason(token) or Reason("it is made as rows"))
-            if solution.role(token) == ROWS
-            else None
-            for name, token in ports(migration, mapped).items()
-        }
+        labels: dict[Name, Reason | None] = {}
+        first: dict[Name, Reason] = {}  # One reason will do for all the leaves of a field.
+        for name, token in ports(migration, mapped).items():
+            own = solution.reason(token) or Reason("it is made as rows")
+            labels[name] = first.setdefault(name[:2], own) if solution.role(token) == ROWS else None
         by_reason = defaultdict(list)
         for name, reason in grouped(labels).items():
             by_reason[reason].append(name)

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pmap_compat._tools.migrate.facts import Facts, Mapped, Seen
+from pmap_compat._tools.migrate.facts import Facts, Mapped, Seen, is_array
 from pmap_compat._tools.migrate.idioms import Idioms
 from pmap_compat._tools.migrate.project import File, Project
 from pmap_compat._tools.trace import probes
@@ -71,6 +71,26 @@ class Unseen:
                 if tokens := self._with_functions(self._touched(file, node), node):
                     yield node, tokens
 
+    def possible(self) -> Iterator[tuple[ast.AST, set[Token]]]:
+        """Expressions that ran, with the arrays that they could have in a longer run.
+
+        A line that logs at step 0 sees the last loss, or the list of them, before there is one.
+        """
+        facts = self._facts
+        for node in facts.ran - self._idioms.inside:
+            entries: set[Seen] = set()
+            if isinstance(node, ast.Name) and _is_load(node):
+                entries = entries.union(*(facts.seen.get(x, ()) for x in self._bindings(node)))
+                entries |= facts.filled.get(node, set())
+            elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self":
+                selves = [x for b in self._bindings(node.value) for x in self._selves(b)]  # type: ignore[arg-type]
+                held = (seen for other in selves for seen in self._held.get(other, ()))
+                entries = {seen for seen in held if seen.path[:1] == (node.attr,)}
+            elif isinstance(getattr(node, "slice", None), ast.Slice) and not facts.seen.get(node):
+                entries = facts.seen.get(node.value, set())  # type: ignore[attr-defined]
+            if tokens := {seen.token for seen in entries if is_array(seen.token)}:
+                yield node, tokens
+
     def _touched(self, file: File, node: Any) -> set[Token]:
         ran, parent = self._facts.ran, file.tree.parents.get(node)
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") in _SEES_ALL_VARIABLES:
@@ -86,6 +106,11 @@ class Unseen:
             tokens |= self._facts.tokens(parent)
         if isinstance(parent, (ast.Return, ast.Yield)):
             tokens |= self._given[file.scopes.function_of(node)]
+        loops = (
+            x for _, x in file.tree.ancestry(node) if isinstance(x, (ast.For, ast.comprehension))
+        )
+        if _is_stored(node) and (loop := next(loops, None)) and node in ast.walk(loop.target):
+            tokens = tokens.union(*map(self._facts.tokens, ast.walk(loop.iter)))  # It had no turn.
         if isinstance(node, ast.Name):
             return tokens | self._of_variable(file, node)
         if isinstance(node, ast.Attribute):
@@ -222,8 +247,8 @@ def _is_load(node: ast.AST) -> bool:
     return isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
 
 
-def _is_stored(node: ast.Attribute) -> bool:
-    return isinstance(node.ctx, ast.Store)
+def _is_stored(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Store)
 
 
 def _scope(file: File, binding: Any) -> ast.AST | None:

@@ -148,7 +148,7 @@ class FlowListener:
             for path, leaf, token in leaves
             if token is not _MUTABLE
         ]
-        self.seen.update((node, *entry) for entry in found)
+        self.seen.update((node, path, token, shape) for path, token, shape in found)
         for path, container, _ in (leaf for leaf in leaves if leaf[2] is _MUTABLE):
             self._note_container(node, path, container, found)
         return len(leaves)

@@ -62,7 +62,20 @@ def a_module_that_is_imported_late(steps):
         show(unloaded.totals())
 
 
+def lines_that_ran_too_early(steps):
+    step = jax.pmap(lambda x: [lax.pmean(x, "i")] * 3, "i")
+    last, history, recent = jnp.zeros((N, N)), [], []
+    for i in range(steps):
+        if i % 4 == 0:
+            show(last[0], sum(history))
+        last, newest, other = step(batch(i)[:N])
+        history.append(newest)
+        recent.append(other)
+    show(*[x[0] for x in recent[4:]])
+
+
 STORIES = (
+    lines_that_ran_too_early,
     a_reader_in_an_object,
     a_maker,
     a_collective_that_is_skipped,
