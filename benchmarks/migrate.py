@@ -2,8 +2,8 @@
 
     python -m benchmarks.migrate [--repeats N]
 
-Each program runs on 8 CPU devices, under `pmap-compat run` and under `migrate --write` in turn, each
-time from a fresh copy. The figures are the best wall times.
+Each program runs on 8 CPU devices, under `pmap-compat run` and under `migrate --write` in turn,
+each time from a fresh copy. The figures are the best wall times.
 """
 
 from __future__ import annotations

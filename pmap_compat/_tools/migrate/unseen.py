@@ -191,7 +191,11 @@ class Unseen:
             unrun = [
                 x for x in ast.walk(branch) if probes.is_probed(x) and x not in self._facts.ran
             ]
-            draws = any(self._project.dotted(x).startswith("jax.random.") for x in unrun)
+            # Noise matters beside the collectives. In a model, it passes through them.
+            is_top = getattr(function, "name", "") == mapped.name.rpartition(".")[2]
+            draws = (is_top or self._communicates(function or branch)) and any(
+                self._project.dotted(x).startswith("jax.random.") for x in unrun
+            )
             is_chosen = has_statics and self._has_variable(branch.test)  # type: ignore[attr-defined]
             if is_chosen or draws or self._communicates((leaves_early and function) or branch):
                 return branch
