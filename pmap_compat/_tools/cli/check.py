@@ -77,9 +77,9 @@ def _check_sources(args: argparse.Namespace) -> int:
     action: Action = "diff" if args.diff else "fix" if args.fix else "check"
     settings = RuleChoices(_codes(args.select), _codes(args.ignore) or frozenset())
     run = observed.load(args.from_report) if args.from_report else None
-    listing = scan(args.paths or [Path()], settings, action, args.unsafe_fixes, run)
-    (output.write_diff if args.diff else output.WRITERS[args.format])(listing)
-    return 2 if listing.errors else int(bool(listing.findings or listing.diff))
+    result = scan(args.paths or [Path()], settings, action, args.unsafe_fixes, run)
+    (output.write_diff if args.diff else output.WRITERS[args.format])(result)
+    return 2 if result.errors else int(bool(result.findings or result.diff))
 
 
 def _check_installed(args: argparse.Namespace) -> int:

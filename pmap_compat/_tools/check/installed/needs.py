@@ -26,7 +26,7 @@ _IMPLIED = {"jax.core.find_top_trace": "jax.core.Trace.level"}
 
 
 class NeededName(NamedTuple):
-    name: str  # as in `analysis.uses`
+    name: str  # as in `analysis.jax_uses`
     file: str
     line: int
     on_import: bool  # of its module, and not only when a function is called
