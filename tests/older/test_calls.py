@@ -31,6 +31,10 @@ def test_a_behaviour_is_back_for_the_versions_that_had_it(entry):
         pytest.importorskip("tensorstore")
     if "hashed" in entry.name and entry.last < VERSION < (0, 10, 2):
         pytest.skip("it is restored from JAX 0.10.2 on")
+    if "16 bits for bfloat16" in entry.name and VERSION < (0, 5):
+        with pytest.warns(match="the sampler _uniform has changed"):  # It had other parameters.
+            pmap_compat.install(written_for=format_version(entry.last))
+        return pmap_compat.uninstall()
     with pmap_compat.install(written_for=format_version(entry.last)):
         assert behaviours.PROBES[entry.name]()
     # Samplers are slow to compile, and their exact draws cannot agree by chance.
