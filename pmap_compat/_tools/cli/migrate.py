@@ -86,7 +86,7 @@ def _progress(message: str) -> None:
 def _migrate(args: argparse.Namespace, cleanup: contextlib.ExitStack) -> Migration:
     # Not at the top: they import NumPy, and `pmap-compat --help` imports this module.
     from pmap_compat._tools.migrate.migration import migrate
-    from pmap_compat._tools.migrate.project import Project
+    from pmap_compat._tools.migrate.project_files import Project
     from pmap_compat._tools.migrate.runs import Runner
 
     # The proof is a run on stock JAX, which has no virtual devices.

@@ -16,9 +16,9 @@ from pmap_compat._tools.migrate import axes
 from pmap_compat._tools.migrate.axes import BATCH, REPLICATED, ROWS
 from pmap_compat._tools.migrate.facts import Facts, Mapped, is_array
 from pmap_compat._tools.migrate.idioms import COPIES, FIRST, SAME, SPLIT, TREE_MAPS, Idiom, Idioms
-from pmap_compat._tools.migrate.project import Project
+from pmap_compat._tools.migrate.project_files import Project
 from pmap_compat._tools.migrate.unseen import Unseen
-from pmap_compat._tools.migrate.uses import Use, Uses
+from pmap_compat._tools.migrate.value_uses import Use, Uses
 from pmap_compat._tools.trace import probes
 from pmap_compat._tools.trace.flow import ANY_PART, OTHER, PADDING_WRAPPER, PMAP, Path, Token
 

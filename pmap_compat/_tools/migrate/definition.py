@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from pmap_compat._tools.migrate.editor import Editor
 from pmap_compat._tools.migrate.helper import JIT, MODULE, SHARD_MAP, helper_source
 from pmap_compat._tools.migrate.plain_jit import REDUCTIONS
-from pmap_compat._tools.migrate.project import File
+from pmap_compat._tools.migrate.project_files import File
 from pmap_compat._tools.source.text import LINE_END, apply_edits
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pmap_compat._tools.check.fixing import statements
-from pmap_compat._tools.migrate.project import File
+from pmap_compat._tools.migrate.project_files import File
 from pmap_compat._tools.source.text import LINE_END, Edit
 from pmap_compat._tools.source.tree import start
 

@@ -12,7 +12,7 @@ from pmap_compat._tools.files import short_path
 from pmap_compat._tools.trace.flow import OTHER, PMAP, Path, Token
 
 if TYPE_CHECKING:  # The program's processes need none of the code that reads source.
-    from pmap_compat._tools.migrate.project import Project
+    from pmap_compat._tools.migrate.project_files import Project
 
 TRACED = "it is called under jit, grad or another transformation, where it has no values"
 INNER = "it runs inside another map"

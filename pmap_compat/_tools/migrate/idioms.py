@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pmap_compat._tools.migrate.facts import Facts, is_array
-from pmap_compat._tools.migrate.project import Project
+from pmap_compat._tools.migrate.project_files import Project
 from pmap_compat._tools.source.tree import Function, argument, is_none, literal
 
 COPIES = "copies"  # a row for each device, all equal to the operand

@@ -9,7 +9,7 @@ from pmap_compat._tools.migrate import plain_jit
 from pmap_compat._tools.migrate.classes import Classes, Solution
 from pmap_compat._tools.migrate.facts import Facts
 from pmap_compat._tools.migrate.helper import JIT, SHARD_MAP
-from pmap_compat._tools.migrate.project import Project
+from pmap_compat._tools.migrate.project_files import Project
 from pmap_compat._tools.migrate.proof import Proof, has_only_nan, prove, unsteady_parts
 from pmap_compat._tools.migrate.rewrite import Rewrite, Rewriter
 from pmap_compat._tools.migrate.runs import Run, Runner

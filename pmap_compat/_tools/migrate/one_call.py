@@ -25,12 +25,12 @@ from pmap_compat._map.trace.body import Body
 from pmap_compat._observers import Map
 from pmap_compat._tools.compare.comparator import unequal_row
 from pmap_compat._tools.files import short_path
-from pmap_compat._tools.migrate import axes, body, definition, plans, whole_batch
+from pmap_compat._tools.migrate import axes, definition, plans, traced_call, whole_batch
 from pmap_compat._tools.migrate.axes import BATCH, REPLICATED, ROWS
 from pmap_compat._tools.migrate.facts import Mapped, WholeBatch
 from pmap_compat._tools.migrate.helper import JIT, SHARD_MAP
 from pmap_compat._tools.migrate.plan import MigrationPlan
-from pmap_compat._tools.migrate.project import File
+from pmap_compat._tools.migrate.project_files import File
 from pmap_compat._tools.migrate.proof import difference
 from pmap_compat._tools.migrate.summary import WHY_JIT, grouped
 from pmap_compat._tools.source.errors import SourceError
@@ -74,7 +74,7 @@ def explain(f: Any, /, *args: Any, **kwargs: Any) -> str:
     'double_sharded = sharded(double)'
     """
     _, map, args = _resolve(f, args, "explain")
-    if obstacle := _obstacle(map, body.traced(map, args, kwargs)[1].body):
+    if obstacle := _obstacle(map, traced_call.traced(map, args, kwargs)[1].body):
         raise ValueError(f"explain: {obstacle}")
     mapped = _mapped(map)
     return definition.with_shard_map(mapped.function, mapped.is_plain, mapped.levels).source
@@ -129,7 +129,7 @@ def _resolve(f: Any, args: tuple[Any, ...], caller: str) -> tuple[Any, Map, tupl
 
 
 def _mapped(map: Map) -> Mapped:
-    return Mapped.described(None, body.description(map), os.getcwd())
+    return Mapped.described(None, traced_call.description(map), os.getcwd())
 
 
 def _obstacle(map: Map, traced: Body) -> str | None:
@@ -139,7 +139,7 @@ def _obstacle(map: Map, traced: Body) -> str | None:
             "it has more rows than devices, which shard_map alone cannot express. Map over the "
             "devices, and over each device's rows with jax.vmap; then try again."
         )
-    for level in body.nest(map):
+    for level in traced_call.nest(map):
         name = level.options["axis_name"]
         if not (name is None or (type(name) is str and name.isascii() and name.isprintable())):
             return f"a mesh axis must be named by a plain ASCII string, but axis_name is {name!r}."
@@ -156,11 +156,11 @@ def _obstacle(map: Map, traced: Body) -> str | None:
 class _Planner:
     def __init__(self, f: Any, map: Map, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._map, self._mapped = map, _mapped(map)
-        self._row, trace = body.traced(map, args, kwargs)
+        self._row, trace = traced_call.traced(map, args, kwargs)
         self._body, self._leaves = trace.body, self._row.arguments.leaves
         args, kwargs = self._row.arguments.rebuilt([_copy(x) for x in self._leaves])  # type: ignore[assignment]
         self._result = f(*args, **kwargs)
-        self._signature = body.signature(self._row, trace, self._result)
+        self._signature = traced_call.signature(self._row, trace, self._result)
 
     def plan(self) -> MigrationPlan:
         problem = _ONE_DEVICE if self._body.axis.size == 1 else _obstacle(self._map, self._body)
@@ -314,7 +314,7 @@ class _Planner:
 
     def _failure(self, plan: MigrationPlan, roles: list[str]) -> str | None:
         """Run the plan's source on the call's values, and hold its results against the map's."""
-        fun = body.nest(self._map)[-1].fun
+        fun = traced_call.nest(self._map)[-1].fun
         namespace = {
             **getattr(fun, "__globals__", {}),
             "fun": fun,

@@ -13,7 +13,7 @@ from typing import Any
 from pmap_compat._tools.migrate.axes import BATCH, REPLICATED, ROWS
 from pmap_compat._tools.migrate.classes import Solution, is_decorator
 from pmap_compat._tools.migrate.facts import Facts, Mapped, Signature, WholeBatch
-from pmap_compat._tools.migrate.project import Project
+from pmap_compat._tools.migrate.project_files import Project
 from pmap_compat._tools.migrate.unseen import COLLECTIVES
 
 REDUCTIONS = {"jax.lax.pmean", "jax.lax.psum"}  # Over the whole batch, each gives its operand.

@@ -18,8 +18,8 @@ from pmap_compat._tools.migrate.facts import TRACED, Facts
 from pmap_compat._tools.migrate.helper import JIT
 from pmap_compat._tools.migrate.idioms import Idiom, without_first_size
 from pmap_compat._tools.migrate.plain_jit import REDUCTIONS
-from pmap_compat._tools.migrate.project import File, Project, import_root
-from pmap_compat._tools.migrate.uses import Use
+from pmap_compat._tools.migrate.project_files import File, Project, import_root
+from pmap_compat._tools.migrate.value_uses import Use
 from pmap_compat._tools.source.errors import SourceError
 from pmap_compat._tools.source.saving import Change
 from pmap_compat._tools.source.text import Edit

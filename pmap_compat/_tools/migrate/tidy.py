@@ -12,7 +12,7 @@ from pmap_compat._tools.check.analysis.module import Module
 from pmap_compat._tools.check.checker import analyse
 from pmap_compat._tools.check.fixing import statements
 from pmap_compat._tools.check.fixing.from_imports import reimport
-from pmap_compat._tools.migrate.project import File, Project
+from pmap_compat._tools.migrate.project_files import File, Project
 from pmap_compat._tools.source.documents.python_file import PythonFile
 from pmap_compat._tools.source.scopes import bound_name
 from pmap_compat._tools.source.text import Edit

@@ -14,7 +14,7 @@ from typing import Any
 
 from pmap_compat._tools.migrate.facts import Facts, Mapped, Seen, is_array
 from pmap_compat._tools.migrate.idioms import Idioms
-from pmap_compat._tools.migrate.project import File, Project
+from pmap_compat._tools.migrate.project_files import File, Project
 from pmap_compat._tools.trace import probes
 from pmap_compat._tools.trace.flow import OTHER, Token
 

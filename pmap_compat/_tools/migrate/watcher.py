@@ -34,7 +34,7 @@ def start(spool: Spool, settings: dict[str, Any], undo: ExitStack) -> None:
 
 
 def observer(spool: Spool, settings: dict[str, Any]) -> Observer:
-    from pmap_compat._tools.migrate.calls import CallWatcher
+    from pmap_compat._tools.migrate.call_observer import CallWatcher
 
     _processes[-1].calls = calls = CallWatcher(_processes[-1])
     return calls

@@ -24,8 +24,8 @@ from pmap_compat._jax.types import Equation, Jaxpr
 from pmap_compat._map.trace import contents, operations
 from pmap_compat._map.trace.body import Body, struct, trace_row
 from pmap_compat._map.trace.traces import RowCall
-from pmap_compat._tools.migrate.body import collectives, place
 from pmap_compat._tools.migrate.facts import WholeBatch
+from pmap_compat._tools.migrate.traced_call import collectives, place
 
 SHARED, EXAMPLES, PARTIAL = "shared", "examples", "partial"
 POSITIONS = "positions"  # numbers of examples, as in `logits[arange(len(x)), labels]`
@@ -95,7 +95,7 @@ def judge(body: Body, batch: list[int], whole: Jaxpr | None) -> WholeBatch:
         return WholeBatch("its body cannot take the whole batch", batch, places)
     inputs = [_Value(EXAMPLES if i in batch else SHARED) for i in range(len(body.in_axes))]
     try:
-        for value in _Reader(body).results(body.jaxpr, whole, inputs):
+        for value in _KindTracker(body).results(body.jaxpr, whole, inputs):
             if value.kind == PARTIAL:
                 raise _Obstacle("each device returns a result of its own")
             if not _is_one(value.scale):
@@ -105,7 +105,7 @@ def judge(body: Body, batch: list[int], whole: Jaxpr | None) -> WholeBatch:
     return WholeBatch(None, batch, places)
 
 
-class _Reader:
+class _KindTracker:
     def __init__(self, body: Body) -> None:
         self._axis, self._rows = body.axis.name, body.axis.size
         self._calls: list[Equation] = []  # those that are being read, from the innermost on

@@ -15,7 +15,7 @@ import numpy as np
 from pmap_compat import _events
 from pmap_compat._observers import Map
 from pmap_compat._tools.compare.comparator import unequal_row
-from pmap_compat._tools.migrate import body, whole_batch
+from pmap_compat._tools.migrate import traced_call, whole_batch
 from pmap_compat._tools.migrate.facts import INNER, TRACED, Signature, WholeBatch
 from pmap_compat._tools.migrate.results import Results, nudged_inputs
 from pmap_compat._tools.migrate.watcher import Process
@@ -87,7 +87,7 @@ class CallWatcher:
     def _place(self, flow: FlowListener, map: Map) -> _Place:
         site, function = flow.site_of(map), identify(map.fun)
         if (key := (site, function, map.site)) not in self._places:
-            self._places[key] = _Place({"site": site, "description": body.description(map)})
+            self._places[key] = _Place({"site": site, "description": traced_call.description(map)})
         return self._places[key]
 
     def _follow(
@@ -115,7 +115,7 @@ class CallWatcher:
     def _signature(
         self, place: _Place, map: Map, args: Any, kwargs: Any, result: Any, differing: list[int]
     ) -> Signature:
-        row, trace = body.traced(map, args, kwargs)
+        row, trace = traced_call.traced(map, args, kwargs)
         if trace.body not in place.traces:
             if len(place.traces) == _MOST_TRACES:
                 raise ValueError(f"it was traced more than {_MOST_TRACES} times")
@@ -125,7 +125,7 @@ class CallWatcher:
                     trace.body, *whole_batch.find_batch(row, trace.body, differing)
                 )
 
-            place.traces[trace.body] = _Trace(body.signature(row, trace, result), judge)
+            place.traces[trace.body] = _Trace(traced_call.signature(row, trace, result), judge)
             row.arguments.leaves = []  # The program must be able to free them.
             row.arguments.tree = (), {}
         return place.traces[trace.body].signature
