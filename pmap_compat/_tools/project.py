@@ -80,6 +80,7 @@ def _validated(table: object) -> dict[str, Any]:
         if key not in _KINDS:
             raise ValueError(f"[tool.{_NAME}] has no setting {key!r}, only {', '.join(_KINDS)}")
         kind, wanted = _KINDS[key]
-        if type(value) is not kind or (kind is list and not all(type(x) is str for x in value)):
+        items = value if isinstance(value, list) else []
+        if type(value) is not kind or not all(isinstance(item, str) for item in items):
             raise ValueError(f"{key} in [tool.{_NAME}] must be {wanted}")
     return table

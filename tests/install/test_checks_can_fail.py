@@ -9,6 +9,7 @@ import pytest
 from pmap_compat import UnsupportedJaxError
 from pmap_compat._jax import (
     CRASHES_ON_MISUSED_DONATION,
+    VERSION,
     buffers,
     call_cache,
     checkify,
@@ -75,6 +76,8 @@ def test_every_patch_of_a_plain_install_is_broken_below():
 
 @pytest.mark.parametrize("group, restores", [(g, r) for g in PATCHES for r in PATCHES[g]])
 def test_without_a_patch(group, restores, monkeypatch):
+    if VERSION < (0, 10) and restores in ("xla_pmap_p and PmapFunction", "removed keywords"):
+        pytest.skip("this JAX still has what the check looks for")
     whole = getattr(patches, f"for_{group}")
     assert not fails(PATCHES[group][restores])
     monkeypatch.setattr(

@@ -88,8 +88,8 @@ def _kept(migration: Migration, solution: Solution | None) -> Iterator[str]:
             own = solution.reason(token) or Reason("it is made as rows")
             labels[name] = first.setdefault(name[:2], own) if solution.role(token) == ROWS else None
         by_reason = defaultdict(list)
-        for name, reason in grouped(labels).items():
-            by_reason[reason].append(name)
+        for label, reason in grouped(labels).items():
+            by_reason[reason].append(label)
         for reason, names in by_reason.items():
             if reason and not is_in_library(migration, mapped):
                 line = f" (`{migration.project.quote(reason.node)}`)" if reason.node else ""

@@ -95,7 +95,7 @@ def judge(body: Body, batch: list[int], whole: Jaxpr | None) -> WholeBatch:
         return WholeBatch("its body cannot take the whole batch", batch, places)
     inputs = [_Value(EXAMPLES if i in batch else SHARED) for i in range(len(body.in_axes))]
     try:
-        for value in _KindTracker(body).results(body.jaxpr, whole, inputs):
+        for value in _BatchAnalysis(body).results(body.jaxpr, whole, inputs):
             if value.kind == PARTIAL:
                 raise _Obstacle("each device returns a result of its own")
             if not _is_one(value.scale):
@@ -105,7 +105,7 @@ def judge(body: Body, batch: list[int], whole: Jaxpr | None) -> WholeBatch:
     return WholeBatch(None, batch, places)
 
 
-class _KindTracker:
+class _BatchAnalysis:
     def __init__(self, body: Body) -> None:
         self._axis, self._rows = body.axis.name, body.axis.size
         self._calls: list[Equation] = []  # those that are being read, from the innermost on
