@@ -95,7 +95,8 @@ def main():
             continue
         jax = stack if args.record else format_version(NEWEST)
         folder = args.folder.resolve() / f"{stack}-{jax}"
-        python = args.python or environment(folder, "3.12", "--no-deps", *pins(stack, names, jax))
+        wanted = "--no-deps", *pins(stack, names, jax)
+        python = args.python or environment(folder, sys.executable, *wanted)
         if args.record:
             record(python, stack, names, answers)
         else:
