@@ -30,7 +30,7 @@ _MOST_TRACES = 16  # for one place: a factory's maps, or calls with other shapes
 
 
 @dataclasses.dataclass
-class _Trace:
+class _JudgedTrace:
     signature: Signature
     judge: Callable[[], WholeBatch]
 
@@ -40,7 +40,7 @@ class _Place:
     """What is known of the maps that one place made for one function."""
 
     description: dict[str, Any]
-    traces: dict[Hashable, _Trace] = dataclasses.field(default_factory=dict)
+    traces: dict[Hashable, _JudgedTrace] = dataclasses.field(default_factory=dict)
     inputs: set[Any] = dataclasses.field(default_factory=set)
     limit: str | None = None
     calls: int = 0
@@ -125,7 +125,9 @@ class CallWatcher:
                     trace.body, *whole_batch.find_batch(row, trace.body, differing)
                 )
 
-            place.traces[trace.body] = _Trace(traced_call.signature(row, trace, result), judge)
+            place.traces[trace.body] = _JudgedTrace(
+                traced_call.signature(row, trace, result), judge
+            )
             row.arguments.leaves = []  # The program must be able to free them.
             row.arguments.tree = (), {}
         return place.traces[trace.body].signature
@@ -150,7 +152,7 @@ class CallWatcher:
         return {"maps": maps, "devices": jax.local_device_count()}
 
 
-def _verdict(trace: _Trace) -> WholeBatch | None:
+def _verdict(trace: _JudgedTrace) -> WholeBatch | None:
     """None where it is plain without a second trace that the devices act on their own."""
     signature = trace.signature
     if signature.rows == 1 or any(-1 in sources for sources in signature.sources):
