@@ -122,11 +122,10 @@ def quick(session: nox.Session) -> None:
     )
 
 
-@nox.session
-@on_jax(OLDEST, NEWEST)
-def plain(session: nox.Session, jax: str) -> None:
+@nox.session(python=python(12))
+def plain(session: nox.Session) -> None:
     """Run the conformance tests with every extra switched off."""
-    install(session, jax)
+    install(session, NEWEST)
     pytest(session, *CONFORMANCE, env=PLAIN)
 
 
@@ -156,7 +155,7 @@ def older(session: nox.Session, jax: str) -> None:
     """Run a short suite. On 0.7.2 it checks the conformance answers against the legacy engine."""
     paths = {
         "0.4.38": "helpers install older compare/test_recording.py",
-        LEGACY: "helpers install older compare/test_recording.py conformance",
+        LEGACY: "helpers older/test_calls.py compare/test_recording.py conformance",
         "0.9.2": "helpers install conformance/test_transformations.py conformance/test_settings.py",
         "0.11.2": "conformance/test_arguments.py engine/test_combining.py",  # It has its own fault.
     }

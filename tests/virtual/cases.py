@@ -2,7 +2,6 @@
 
 import functools
 import json
-import runpy
 import sys
 
 import jax
@@ -15,7 +14,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pmap_compat
-from tests.support import ROOT, plus_total, ramp
+from pmap_compat._tools.migrate.helper import OPTIONS, SHARD_MAP, helper_source
+from tests.support import plus_total, ramp
 
 CASES = {}
 
@@ -203,7 +203,17 @@ def shard_map_of_a_training_step():
 
 @case
 def the_helper_that_migrate_writes():
-    helper = runpy.run_path(str(ROOT / "pmap_compat/_tools/migrate/helpers/shard_map.py.txt"))
+    helper = {}
+    wanted = {
+        "sharded",
+        "replicate",
+        "unreplicate",
+        "copy_rows",
+        "stack_rows",
+        "own_axes",
+        *OPTIONS,
+    }
+    exec(helper_source(SHARD_MAP, wanted), helper)
     sharded, axes = helper["sharded"], (helper["REPLICATED"], helper["ROWS"])
 
     def step(w, x):
