@@ -204,15 +204,7 @@ def shard_map_of_a_training_step():
 @case
 def the_helper_that_migrate_writes():
     helper = {}
-    wanted = {
-        "sharded",
-        "replicate",
-        "unreplicate",
-        "copy_rows",
-        "stack_rows",
-        "own_axes",
-        *OPTIONS,
-    }
+    wanted = {"sharded", "replicate", "vmap", *OPTIONS}
     exec(helper_source(SHARD_MAP, wanted), helper)
     sharded, axes = helper["sharded"], (helper["REPLICATED"], helper["ROWS"])
 
