@@ -35,6 +35,7 @@ RELEASES = [
 ]
 SHORT_SUITE = "tests/engine/test_any_backend.py", "tests/engine/test_beyond_legacy.py"
 CONFORMANCE = "tests/conformance", "tests/helpers"
+BENCHMARKS = "extras", "memory", "growth", "as_pmap", "turns", "recording", "migrate"
 PLAIN = {"PMAP_COMPAT_PLAIN": "1"}
 FLAX = {
     LEGACY: ["flax==0.11.2", "optax==0.2.6", "orbax-checkpoint==0.11.25", "numpy==2.3.5"],
@@ -288,6 +289,6 @@ def benchmark(session: nox.Session, jax: str) -> None:
     install(session, jax, "matplotlib", *FLAX[jax])
     options = "--legacy", legacy_python(session, *FLAX[LEGACY]), "--out", "build/benchmarks"
     session.run("python", "-m", "benchmarks.speed", *options, *session.posargs)
-    on_the_newest = ("extras", "memory", "growth", "as_pmap") if jax == NEWEST else ()
+    on_the_newest = BENCHMARKS if jax == NEWEST else ()
     for module in ("processes", *on_the_newest):
         session.run("python", "-m", f"benchmarks.{module}")
