@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import itertools
 import multiprocessing
 import os
 import threading
@@ -30,6 +31,9 @@ from pmap_compat._tools.files import short_path
 from pmap_compat._tools.trace import outer_calls
 from pmap_compat._tools.trace.spool import Journal, Spool, Tally
 from pmap_compat._tools.trace.top_level import TopLevel
+
+# Before JAX 0.12, a loop that runs 32 calls ahead of a collective can deadlock the CPU runtime.
+_MOST_CALLS_AHEAD = 16
 
 
 @dataclass
@@ -83,7 +87,7 @@ class Recorder:
         self._sampled: dict[Hashable, tuple[SampledCall, dict[str, Any]]] = {}  # likewise
         self._failed: set[Hashable] = set()  # the series in which a call has differed
         self._short_path = functools.cache(lambda file: short_path(file, task.directory))
-        self._pid = os.getpid()
+        self._pid, self._ended = os.getpid(), itertools.count(1)
         atexit.register(self.finish)  # after JAX's own handler, so that it runs before that
 
     def __call__(self, map: Map, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -199,6 +203,8 @@ class Recorder:
 
     def _end(self, invocation: _Invocation, result: Any, failure: str | None) -> None:
         if failure is None:
+            if next(self._ended) % _MOST_CALLS_AHEAD == 0:
+                _late_failure(result)  # which waits for it
             leaves, structure = jax.tree.flatten(result)
             with contextlib.suppress(TypeError):  # a Python number, which no map returns
                 references = list(map(weakref.ref, leaves))
