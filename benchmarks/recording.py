@@ -3,7 +3,8 @@
     python -m benchmarks.recording [--steps N] [--rounds N] [--parameters N]
 
 Each figure comes from whole runs of the real commands, timed from the first step to the end of the
-launcher. So it leaves out importing JAX and compiling, and includes writing the baseline.
+launcher. So it includes writing the baseline. The runs that are compared take turns of a few steps,
+since the speed of a shared machine drifts by more than recording costs.
 """
 
 from __future__ import annotations
@@ -16,16 +17,11 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 LAYERS = 8
 STEP_SECONDS = 0.010
-
-
-class Run(NamedTuple):
-    seconds: float
-    peak_bytes: int
-    step_seconds: float
+STEPS_PER_TURN = 10
 
 
 def train(steps: int, width: int, examples: int, start: float) -> None:
@@ -61,47 +57,77 @@ def train(steps: int, width: int, examples: int, start: float) -> None:
     del params, zeros
     batch = rng.standard_normal((len(devices), examples, width), np.float32)
     mapped = jax.pmap(step, "devices", donate_argnums=0)
-    mapped.lower(state, batch).compile()
-    began, times = time.time(), []
-    for _ in range(steps):
-        before = time.perf_counter()
-        state, loss = mapped(state, batch)
-        loss.block_until_ready()
-        times.append(time.perf_counter() - before)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(began, peak, statistics.median(times))
+    print(flush=True)
+    for done in range(0, steps, STEPS_PER_TURN):
+        input()
+        for _ in range(min(STEPS_PER_TURN, steps - done)):
+            state, loss = mapped(state, batch)
+            loss.block_until_ready()
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, flush=True)
+    input()
 
 
-def launch(command: list[str], devices: int, *sizes: float) -> Run:
-    words = [sys.executable, "-m", "pmap_compat", *command, "--cpu-devices", str(devices)]
-    words += ["-m", "benchmarks.recording", "--train", *map(str, sizes)]
-    done = subprocess.run(words, capture_output=True, text=True, timeout=600, check=False)
-    if done.returncode:
-        sys.exit(done.stderr)
-    began, peak, step = done.stdout.split()
-    return Run(time.time() - float(began), int(peak), float(step))
+class Run:
+    """One command, which works only during `turn` and `finish`."""
+
+    def __init__(self, command: list[str], devices: int, *sizes: float) -> None:
+        words = [sys.executable, "-m", "pmap_compat", *command, "--cpu-devices", str(devices)]
+        words += ["-m", "benchmarks.recording", "--train", *map(str, sizes)]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self._process = subprocess.Popen(words, text=True, **pipes)
+        self._process.stdout.readline()
+        self.turns: list[float] = []
+        self.seconds, self.peak_bytes = 0.0, 0
+
+    def turn(self) -> None:
+        began = time.perf_counter()
+        print(file=self._process.stdin, flush=True)
+        answer = self._process.stdout.readline() or sys.exit(self._process.stderr.read())
+        self.turns.append(time.perf_counter() - began)
+        self.peak_bytes = int(answer)
+
+    def finish(self) -> None:
+        began = time.perf_counter()
+        _, errors = self._process.communicate("\n", timeout=600)
+        if self._process.returncode:
+            sys.exit(errors)
+        self.seconds = sum(self.turns) + time.perf_counter() - began
+
+    @property
+    def step_seconds(self) -> float:
+        return statistics.median(self.turns) / STEPS_PER_TURN
+
+
+def side_by_side(commands: list[list[str]], devices: int, steps: int, *sizes: float) -> list[Run]:
+    runs = [Run(command, devices, steps, *sizes) for command in commands]
+    for _ in range(0, steps, STEPS_PER_TURN):
+        for run in runs:
+            run.turn()
+    for run in runs:
+        run.finish()
+    return runs
 
 
 def overhead(folder: str, steps: int, rounds: int) -> None:
     width, examples = 128, 256
-    # The batch is scaled so that a step takes about 10 ms on this machine.
-    step = launch(["run"], 2, 30, width, examples, 1).step_seconds
-    sizes = steps, width, max(1, round(examples * STEP_SECONDS / step)), 1
-    pairs = [
-        (launch(["run"], 2, *sizes), launch(["record", folder], 2, *sizes)) for _ in range(rounds)
-    ]
-    added = statistics.median(recorded.seconds / plain.seconds - 1 for plain, recorded in pairs)
-    step = statistics.median(plain.step_seconds for plain, _ in pairs)
-    print(f"{steps} steps of {step * 1e3:.1f} ms on 2 devices: recording adds {added:.1%}")
+    for _ in range(2):  # The batch is scaled so that a step takes about 10 ms on this machine.
+        (trial,) = side_by_side([["run"]], 2, 200, width, examples, 1)
+        examples = max(1, round(examples * STEP_SECONDS / trial.step_seconds))
+    for number in range(rounds):
+        commands = [["run"], ["record", f"{folder}-{number}"]]
+        plain, recorded = side_by_side(commands, 2, steps, width, examples, 1)
+        added = recorded.seconds / plain.seconds - 1
+        step = plain.step_seconds * 1e3
+        print(f"{steps} steps of {step:.1f} ms on 2 devices: recording adds {added:.1%}")
 
 
 def large_model(folder: str, parameters: int) -> None:
     width, steps = round((parameters / LAYERS) ** 0.5), 2
-    plain = launch(["run"], 1, steps, width, 4, 1)
+    (plain,) = side_by_side([["run"]], 1, steps, width, 4, 1)
     print(f"{LAYERS * width * (width + 1):,} parameters with Adam, {steps} calls, both sampled:")
     print(f"  run      {plain.seconds / steps:5.1f} s a call, {plain.peak_bytes / 1e9:.1f} GB")
     for command, start in (("record", 1), ("compare", 1 + 2**-23)):
-        run = launch([command, folder], 1, steps, width, 4, start)
+        (run,) = side_by_side([[command, folder]], 1, steps, width, 4, start)
         print(f"  {command:8} {run.seconds / steps:5.1f} s a call, {run.peak_bytes / 1e9:.1f} GB")
     size = sum(path.stat().st_size for path in Path(folder).iterdir())
     print(f"  baseline {size / steps / 1e6:5.1f} MB a call")
@@ -110,7 +136,7 @@ def large_model(folder: str, parameters: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--parameters", type=int, default=100_000_000, help="0 leaves that out")
     parser.add_argument("--train", type=float, nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()

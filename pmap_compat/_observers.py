@@ -31,7 +31,7 @@ class Observer(Protocol):
         """
 
 
-active: list[Observer] = []  # While there are any, no call is served from a C++ cache.
+active: list[Observer] = []
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from pmap_compat import _events
+from pmap_compat import _events, _observers
 from pmap_compat._arrays.transfer import place
 from pmap_compat._jax import CRASHES_ON_MISUSED_DONATION, call_cache
 from pmap_compat._jax.private_names import CALL_CACHE
@@ -38,6 +38,14 @@ class CachedCalls:
         self._cached: Any = None
         self.call: Callable[..., PyTree] = functools.partial(_first_call, weakref.ref(self), calls)
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> PyTree:
+        return self.call(*args, **kwargs)
+
+    @functools.cached_property
+    def behind_observers(self) -> CachedCalls:
+        """A second cache, for the calls that observers pass on. This one has to miss them all."""
+        return CachedCalls(self._calls.unobserved())
+
     def open(self) -> None:
         """Not before the first call, since an extra's self-test may touch the devices."""
         calls = self._calls
@@ -56,6 +64,8 @@ class CachedCalls:
             self.call = self._calls.call  # The cache would look at every leaf, and then miss.
 
     def clear(self) -> None:
+        if behind := vars(self).get("behind_observers"):
+            behind.clear()
         if self._cached is not None:
             call_cache.forget(self._cached)
 
@@ -76,11 +86,14 @@ def _miss(
     owner: weakref.ref[CachedCalls], calls: Calls, /, *args: Any, **kwargs: Any
 ) -> tuple[PyTree, call_cache.Shortcut]:
     """The result, and a shortcut for the next call like this one, or None."""
+    cache = owner()
+    if cache and calls.are_observed:
+        return _observers.notify(calls.map, cache.behind_observers, args, kwargs), None
     result, launched = calls.run(args, kwargs)
     if launched is None or _events.listeners:
         return result, None
     shortcut = None if calls.has_extra_arguments(args) else _shortcut(launched)
-    if cache := owner():
+    if cache:
         cache.adapt_to(launched.program, has_shortcut=shortcut is not None)
     return result, shortcut
 

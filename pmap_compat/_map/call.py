@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import weakref
 from collections.abc import Sequence
@@ -38,6 +39,17 @@ class Calls:
         self.map, self.options = map, options
         self.programs: weakref.WeakSet[Program] = weakref.WeakSet()  # those that it has run
         self.static, self.donated = options.static, options.donated  # positions in a call
+        self._tells_observers = True
+
+    @property
+    def are_observed(self) -> bool:
+        return self._tells_observers and bool(_observers.active)
+
+    def unobserved(self) -> Calls:
+        """The same calls, as an observer passes them on."""
+        twin = copy.copy(self)
+        twin.traces, twin._tells_observers = self.traces, False
+        return twin
 
     @functools.cached_property
     def traces(self) -> Traces:
@@ -68,14 +80,8 @@ class Calls:
 
     def run(self, args: tuple[Any, ...], kwargs: Kwargs) -> tuple[PyTree, Launched | None]:
         """The result; and the launch, unless the call was observed, transformed or run eagerly."""
-        if _observers.active:
-            return _observers.notify(self.map, self._proceed, args, kwargs), None
-        return self._run(args, kwargs)
-
-    def _proceed(self, /, *args: Any, **kwargs: Any) -> PyTree:
-        return self._run(args, kwargs)[0]
-
-    def _run(self, args: Args, kwargs: Kwargs) -> tuple[PyTree, Launched | None]:
+        if self.are_observed:
+            return _observers.notify(self.map, self.unobserved().call, args, kwargs), None
         row = self.row(args, kwargs)
         arguments = row.arguments
         if self.runs_eagerly():

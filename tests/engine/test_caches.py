@@ -16,6 +16,7 @@ from pmap_compat._arrays import transfer
 from pmap_compat._jax import buffers
 from pmap_compat._jax.private_names import CALL_CACHE
 from pmap_compat._map.call import Calls
+from pmap_compat._observers import observing
 from tests.support import (
     ROOT,
     Counted,
@@ -75,6 +76,26 @@ def test_warm_calls_stay_out_of_python(monkeypatch):
     monkeypatch.setattr(Calls, "row", None)
     for x in inputs:
         assert_close(f(x, 2, key=keys), np.asarray(x) * 2 + 3)
+
+
+@pytest.mark.skipif(not CALL_CACHE.on, reason="tests the call-cache extra")
+def test_an_observer_sees_every_call_and_passes_the_warm_ones_to_a_cache(monkeypatch):
+    seen = []
+
+    def observer(map, proceed, args, kwargs):
+        seen.append(map.fun)
+        return proceed(*args, **kwargs)
+
+    f = pmap(jnp.negative)
+    f(ramp(4))
+    with observing(observer):
+        f(ramp(4))
+        monkeypatch.setattr(Calls, "row", None)
+        for scale in (2, 3):
+            assert_close(f(scale * ramp(4)), -scale * ramp(4))
+    monkeypatch.undo()
+    assert_close(f(ramp(4)), -ramp(4))
+    assert seen == [jnp.negative] * 3
 
 
 def test_results_need_no_placing_when_the_function_is_wrapped_anew(monkeypatch):

@@ -265,17 +265,20 @@ def _slice(fields: Any, name: str, data: memoryview, length: int) -> memoryview:
 
 
 def _get(fields: Any, name: str, *kinds: type | None) -> Any:
-    _require(isinstance(fields, dict) and name in fields, f"{name!r} is missing")
-    return _checked(fields[name], name, *kinds)
+    if not isinstance(fields, dict) or name not in fields:
+        raise ValueError(f"{name!r} is missing")
+    return _checked(fields[name], name, kinds)
 
 
 def _items(fields: Any, name: str, kind: type) -> list[Any]:
-    return [_checked(item, name, kind) for item in _get(fields, name, list)]
+    return [_checked(item, name, (kind,)) for item in _get(fields, name, list)]
 
 
-def _checked(value: Any, name: str, *kinds: type | None) -> Any:
-    _require((None if value is None else type(value)) in kinds, f"{name!r} has the wrong type")
-    _require(type(value) is not int or 0 <= value <= _LARGEST_COUNT, f"{name!r} is out of range")
+def _checked(value: Any, name: str, kinds: tuple[type | None, ...]) -> Any:
+    if (None if value is None else type(value)) not in kinds:
+        raise ValueError(f"{name!r} has the wrong type")
+    if type(value) is int and not 0 <= value <= _LARGEST_COUNT:
+        raise ValueError(f"{name!r} is out of range")
     return value
 
 

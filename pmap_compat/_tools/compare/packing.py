@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from pmap_compat._tools.compare.model import StoredArray, Summary
 SAMPLE_SIZE = 1024
 _MOST_BLOCKS = 512
 BLOCK_COLUMNS = 4
+_STRETCH = 2**16  # elements to work on at once, which stay in the processor's cache
 _PERIOD = 1_000_003  # of a stand-in; a prime, so that no two rows of a matrix line up
 
 
@@ -25,7 +27,7 @@ def pack(
     """`like` is the array that it will be compared with, whose form it then takes."""
     count = len(values) if values.ndim and values.size else 1
     rows = np.ascontiguousarray(values).reshape(count, -1)
-    bits = rows.view(np.uint8)
+    bits = rows.view(f"u{min(rows.itemsize, 8)}")
     odd_row = next((i for i in range(1, count) if not np.array_equal(bits[i], bits[0])), 0)
     equal_rows = count > 1 and not odd_row
     copies = count if equal_rows else 1
@@ -89,28 +91,42 @@ def _summarize(flat: np.ndarray) -> Summary:
     """Summarize a contiguous vector. Integers must match exactly, so a digest does for them."""
     if flat.dtype.kind not in "fc":
         return Summary(hashlib.sha256(flat.data).hexdigest(), "", b"")
-    length = block_length(flat.size)
-    weights = _weights(length * (2 if flat.dtype.kind == "c" else 1))
+    length, parts = block_length(flat.size), 2 if flat.dtype.kind == "c" else 1
+    weights = _weights(length * parts)
     digest, nonfinite, rows = hashlib.sha256(), hashlib.sha256(), []
     with np.errstate(all="ignore"):
-        for start in range(0, flat.size, length):
-            block = flat[start : start + length].view(flat.real.dtype) + 0  # -0.0 becomes 0.0
-            if not (finite := np.isfinite(block)).all():
+        for start, stretch in _stretches(flat, length):
+            values = stretch.view(flat.real.dtype) + 0  # -0.0 becomes 0.0
+            finite = np.isfinite(values)
+            for i in np.flatnonzero(~finite.all(axis=1)).tolist():
+                block, position = values[i], start + i * length
                 classes = np.isnan(block) + 2 * (block == np.inf) + 3 * (block == -np.inf)
-                nonfinite.update(start.to_bytes(8, "little") + classes.astype(np.uint8).tobytes())
-                block[~finite] = 0
-            digest.update(block.data)
-            rows.append(_block_row(block.astype(np.float64, copy=False), weights))
-    return Summary(digest.hexdigest(), nonfinite.hexdigest(), np.array(rows, "<f8").tobytes())
+                nonfinite.update(position.to_bytes(8, "little") + classes.astype("u1").tobytes())
+                block[~finite[i]] = 0
+            digest.update(values.data)
+            rows.append(_block_rows(values.astype(np.float64, copy=False), weights))
+    return Summary(
+        digest.hexdigest(), nonfinite.hexdigest(), np.vstack(rows, dtype="<f8").tobytes()
+    )
 
 
-def _block_row(block: np.ndarray, weights: np.ndarray) -> list[float]:
-    """The peak, the norm and the two weighted sums of a block, which this overwrites."""
-    peak = float(max(block.max(), -block.min()))
+def _stretches(flat: np.ndarray, length: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Where each few blocks start, and a matrix of them. A short last block comes alone."""
+    end, step = flat.size - flat.size % length, length * max(1, _STRETCH // length)
+    for start in range(0, end, step):
+        yield start, flat[start : min(start + step, end)].reshape(-1, length)
+    if end < flat.size:
+        yield end, flat[np.newaxis, end:]
+
+
+def _block_rows(blocks: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The peak, the norm and the two weighted sums of each block. This overwrites the blocks."""
+    peaks = np.maximum(blocks.max(axis=1), -blocks.min(axis=1))
     # Not `@`: the threads of BLAS spin between such small products, and starve a busy machine.
-    sums = np.einsum("ij,j->i", weights[:, : block.size], block)
-    block /= peak or 1.0  # so that squares neither overflow nor vanish
-    return [peak, peak * math.sqrt(np.einsum("i,i->", block, block)), *sums]
+    sums = np.einsum("bj,ij->bi", blocks, weights[:, : blocks.shape[1]])
+    # Scaled, so that squares neither overflow nor vanish.
+    blocks /= np.where(peaks, peaks, 1)[:, np.newaxis]
+    return np.column_stack([peaks, peaks * np.sqrt(np.einsum("bj,bj->b", blocks, blocks)), sums])
 
 
 def _weights(length: int) -> np.ndarray:

@@ -204,7 +204,7 @@ class Recorder:
     def _end(self, invocation: _Invocation, result: Any, failure: str | None) -> None:
         if failure is None:
             if next(self._ended) % _MOST_CALLS_AHEAD == 0:
-                _late_failure(result)  # which waits for it
+                _wait_for(result)
             leaves, structure = jax.tree.flatten(result)
             with contextlib.suppress(TypeError):  # a Python number, which no map returns
                 references = list(map(weakref.ref, leaves))
@@ -214,7 +214,7 @@ class Recorder:
                 latest = _Latest(pending, invocation, structure.unflatten(leaves))
                 self._latest[pending.turn.series] = latest
         for pending in invocation.sampled:
-            if failure := failure or _late_failure(result):
+            if failure := failure or _wait_for(result):
                 self._store(pending, replace(pending.call, inputs=(), error=failure))
             elif pending.unreadable is not None:
                 raise pending.unreadable
@@ -225,7 +225,7 @@ class Recorder:
     def _store_last(self, pending: _Pending, invocation: _Invocation, result: Any) -> None:
         earlier, setup = self._sampled.get(pending.turn.series, (pending.call, None))
         alive = [x for x in jax.tree.leaves(result) if not is_lost(x)]
-        if _late_failure(alive):
+        if _wait_for(alive):
             return
         self._read_inputs(pending, invocation, None)
         sources = {node.path: node.source for node in earlier.inputs}
@@ -322,8 +322,8 @@ def _refilled(call: SampledCall, earlier: SampledCall, result: Any) -> Nodes:
     )
 
 
-def _late_failure(result: Any) -> str | None:
-    """The failure of a computation that was dispatched well. The program will meet it itself."""
+def _wait_for(result: Any) -> str | None:
+    """Returns the type of the error, if the computation fails. The program will meet it itself."""
     try:
         jax.block_until_ready(result)
     except Exception as error:

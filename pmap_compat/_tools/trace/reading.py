@@ -50,16 +50,9 @@ def to_host(leaf: Any, *, as_arguments: bool = False) -> tuple[str, np.ndarray] 
     return None if storage is None else (values.dtype.name, values.astype(storage, copy=False))
 
 
-def read_pieces(array: jax.Array, *, distinct: bool = False) -> list[tuple[Any, np.ndarray]]:
+def read_pieces(array: jax.Array) -> list[tuple[Any, np.ndarray]]:
     """The index and the values of each local shard. A key has its words in a last axis."""
-    with _events.muted(), jax.transfer_guard("allow"):
-        array = jax.random.key_data(array) if is_key(array) else array
-        if not isinstance(array, jax.Array):  # a key may wrap a NumPy array
-            return [((), np.asarray(array))]
-        shards = array.addressable_shards
-        if distinct:
-            shards = list({str(shard.index): shard for shard in reversed(shards)}.values())[::-1]
-        return [(shard.index, _read(shard.data)) for shard in shards]
+    return [(index, _view(data).copy()) for index, data in _shards(array)]
 
 
 def _is_array_like(leaf: Any) -> bool:
@@ -79,21 +72,36 @@ def _storage_type(dtype: np.dtype) -> np.dtype | None:
 
 def _read_whole(array: jax.Array) -> np.ndarray:
     """The whole array or, if other processes hold parts of it, the local shards stacked."""
-    pieces = read_pieces(array, distinct=True)
+    distinct: dict[str, tuple[Any, np.ndarray]] = {}
+    for index, data in _shards(array):
+        if str(index) not in distinct:
+            distinct[str(index)] = index, _view(data)
+    pieces = list(distinct.values())
     if is_global(array):
-        return np.array([data for _, data in pieces])
+        return np.array([values for _, values in pieces])
     whole = np.empty(shape_of(array), pieces[0][1].dtype)
-    for index, data in pieces:
-        whole[index] = data
+    for index, values in pieces:
+        whole[index] = values
     return whole
 
 
-def _read(shard: Any) -> np.ndarray:
-    # NumPy's view is cached on the array that it came from. On the program's own array it would
-    # pin host memory and could stop a later call from donating the buffer.
+def _shards(array: jax.Array) -> list[tuple[Any, Any]]:
+    with _events.muted():
+        if is_key(array):
+            with jax.transfer_guard("allow"):
+                array = jax.random.key_data(array)
+        if not isinstance(array, jax.Array):  # a key may wrap a NumPy array
+            return [((), array)]
+        return [(shard.index, shard.data) for shard in array.addressable_shards]
+
+
+def _view(shard: Any) -> np.ndarray:
+    """The values of a shard. Copy them soon: its buffer cannot be donated while this lives."""
     if shard.dtype == jax.dtypes.float0:
         return np.zeros(shard.shape, shard.dtype)
     try:
-        return np.array(memoryview(shard))  # ten times quicker, but only for NumPy's types on CPUs
+        return np.asarray(memoryview(shard))  # which works for NumPy's types on CPUs
     except (BufferError, TypeError):
-        return np.asarray(jax.device_put(shard, may_alias=False))
+        # An array caches its NumPy form, so the program's own would pin host memory.
+        with _events.muted(), jax.transfer_guard("allow"):
+            return np.asarray(jax.device_put(shard, may_alias=False))

@@ -118,19 +118,18 @@ class Journal:
     def __init__(self, spool: Spool) -> None:
         self._lines = spool.new_file(".journal")
         self._data = self._lines.with_suffix(".data")
-        self._data.touch()
+        self._attached: list[bytes | memoryview] = []
 
     def add(self, entry: Any) -> None:
-        _append(self._lines, f"{json.dumps(entry)}\n".encode())
+        with self._data.open("ab") as data:
+            data.writelines(self._attached)
+        self._attached.clear()
+        with self._lines.open("ab") as lines:
+            lines.write(f"{json.dumps(entry)}\n".encode())
 
     def attach(self, data: bytes | memoryview) -> None:
-        """Append raw bytes, such as an array's, for later entries to point into."""
-        _append(self._data, data)
-
-
-def _append(path: Path, data: bytes | memoryview) -> None:
-    with path.open("ab") as file:
-        file.write(data)
+        """Append raw bytes, such as an array's, for the next entry and later ones to point into."""
+        self._attached.append(data)
 
 
 class Tally:
@@ -143,7 +142,7 @@ class Tally:
     def _start(self) -> None:
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._path = self._spool.new_file(".tally")
+        self._path = os.fspath(self._spool.new_file(".tally"))
         self._size = 0
         self._rows: dict[Key, tuple[int, int, int]] = {}  # offset, count, amount
 
@@ -154,11 +153,20 @@ class Tally:
             offset, count, total = self._rows.get(key, (self._size, 0, 0))
             count, total = count + 1, total + amount
             line = f"[{count:20},{total:24},{json.dumps(key)}]\n".encode()
-            with open(self._path, "r+b" if self._size else "xb", buffering=0) as file:
-                file.seek(offset)
-                file.write(line)
+            _write_at(self._path, offset, line)
             self._rows[key] = offset, count, total
             self._size = max(self._size, offset + len(line))
+
+
+def _write_at(path: str, offset: int, data: bytes) -> None:
+    # This runs at every call, and `open` is slower. A file that stayed open could be closed by the
+    # program, and its number given to one of the program's own.
+    file = os.open(path, os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666)
+    try:
+        os.lseek(file, offset, os.SEEK_SET)
+        os.write(file, data)
+    finally:
+        os.close(file)
 
 
 def add_totals(
