@@ -39,16 +39,16 @@ class Calls:
         self.map, self.options = map, options
         self.programs: weakref.WeakSet[Program] = weakref.WeakSet()  # those that it has run
         self.static, self.donated = options.static, options.donated  # positions in a call
-        self._tells_observers = True
+        self.tells_observers = True
 
     @property
     def are_observed(self) -> bool:
-        return self._tells_observers and bool(_observers.active)
+        return self.tells_observers and bool(_observers.active)
 
     def unobserved(self) -> Calls:
         """The same calls, as an observer passes them on."""
         twin = copy.copy(self)
-        twin.traces, twin._tells_observers = self.traces, False
+        twin.traces, twin.tells_observers = self.traces, False
         return twin
 
     @functools.cached_property

@@ -122,10 +122,10 @@ def test_a_busy_lambda_does_not_hide_another():
 
 
 def test_a_failure_to_record_spares_the_program_and_voids_the_recording(monkeypatch, capsys):
-    def full_disk(path, data):
+    def full_disk(journal, entry):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(spool, "_append", full_disk)
+    monkeypatch.setattr(spool.Journal, "add", full_disk)
     results = []
     with pytest.raises(BaselineError, match="could not be recorded"):
         watch(lambda: results.append(jax.pmap(negate)(ROWS)))

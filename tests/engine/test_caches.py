@@ -78,7 +78,7 @@ def test_warm_calls_stay_out_of_python(monkeypatch):
         assert_close(f(x, 2, key=keys), np.asarray(x) * 2 + 3)
 
 
-@pytest.mark.skipif(not CALL_CACHE.on, reason="tests the call-cache extra")
+@pytest.mark.skipif(not CALL_CACHE.applies, reason="the plain path is Python")
 def test_an_observer_sees_every_call_and_passes_the_warm_ones_to_a_cache(monkeypatch):
     seen = []
 

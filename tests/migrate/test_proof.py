@@ -1,18 +1,25 @@
 """What the proof of `migrate` accepts as the same run, and what it does not."""
 
+import collections
+import dataclasses
 import pickle
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from pmap_compat._tools.migrate.proof import has_only_nan, prove, unsteady_parts
-from pmap_compat._tools.migrate.runs import Kept, Run
+from pmap_compat._tools.migrate.runs import Judged, Kept, Run
 
 ROWS = np.tile(np.float32([1000, 0.5, -2]), (4, 1))
 
 
-def run(printed="", results=(), saved=None, noise=0.0):
-    calls = {(0, "step"): [{"": Kept(x.dtype.name, x.shape, noise, x)} for x in results]}
+def kept(x, judged):
+    return Kept(x.dtype.name, x.shape, bool((x == x[0]).all()), x, judged)
+
+
+def run(printed="", results=(), saved=None, judged=None):
+    calls = {(0, "step"): [{"": kept(x, judged)} for x in results]}
     return Run(None, None, True, printed=printed, calls=calls, saved=saved or {})
 
 
@@ -22,6 +29,7 @@ def run(printed="", results=(), saved=None, noise=0.0):
         ([ROWS], [ROWS * np.float32(1 + 1e-6)], None),
         ([ROWS], [ROWS[0]], None),
         ([ROWS], [ROWS[0] * 1.01], "in call 1 of step, result differs"),
+        ([np.float32([[1000, 0.001]])], [np.float32([[1000, 0.009]])], "differs"),
         ([ROWS + np.float32([[0], [0], [0], [1e-6]])], [ROWS[0]], "but its rows differ"),
         ([ROWS], [ROWS[:, 0]], "float32[4], not float32[4, 3]"),
         ([ROWS], [ROWS.astype("f2")], "float16"),
@@ -77,6 +85,27 @@ def test_saved_files(save, new, agrees, tmp_path):
     assert "saved no" in prove(runs[0], run()).problem
 
 
+@dataclasses.dataclass
+class Checkpoint:
+    values: object
+    owner: object = None
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+@pytest.mark.parametrize("array", [np.float32, np.float64, jnp.asarray, jnp.bfloat16, np.int32])
+def test_every_element_of_every_pickle_in_a_file_counts(protocol, array, tmp_path):
+    def saving(name, values):
+        checkpoint = Checkpoint(collections.OrderedDict(a=np.float32([1]), b=array(values)))
+        checkpoint.owner = checkpoint
+        parts = (pickle.dumps(x, protocol) for x in ({"header"}, checkpoint))
+        (tmp_path / name).write_bytes(b"".join(parts))
+        return run(saved={"x": tmp_path / name})
+
+    old = saving("old", np.array([2.0, 1000.0]))
+    assert prove(old, saving("near", np.array([2 + 1e-6, 1000.0]))).files == 1
+    assert "other contents" in prove(old, saving("far", np.array([3.0, 1000.0]))).problem
+
+
 def test_only_what_the_original_does_not_repeat_is_left_out():
     first = run("pid 17\nloss 0.5", [ROWS])
     unsteady = unsteady_parts(first, run("pid 18\nloss 0.5", [ROWS]))
@@ -85,12 +114,13 @@ def test_only_what_the_original_does_not_repeat_is_left_out():
     assert unsteady_parts(first, run("pid 17\nloss 0.5", [2 * ROWS])) is None
 
 
-def test_measured_noise_widens_the_tolerance_that_far():
-    assert prove(run(results=[ROWS]), run(results=[ROWS + 1], noise=0.5)).noisy_calls == 1
-    assert prove(run(results=[ROWS]), run(results=[ROWS + 1], noise=0.5)).problem is None
-    assert prove(run(results=[ROWS]), run(results=[ROWS + 9], noise=0.5)).problem
+def test_a_verdict_on_the_whole_result_overrules_the_sample():
+    noisy = prove(run(results=[ROWS]), run(results=[ROWS + 1], judged=Judged(needed_noise=True)))
+    assert (noisy.problem, noisy.noisy_calls) == (None, 1)
+    unsampled = prove(run(results=[ROWS]), run(results=[ROWS], judged=Judged("at [7]")))
+    assert unsampled.problem == "in call 1 of step, result differs: at [7]"
 
 
 def test_nan_alone_proves_nothing():
-    assert has_only_nan(run(results=[ROWS * np.nan]).calls[0, "step"])
-    assert not has_only_nan(run(results=[ROWS, ROWS * np.nan]).calls[0, "step"])
+    assert has_only_nan([ROWS * np.nan, np.arange(3)])
+    assert not has_only_nan([ROWS, ROWS * np.nan])

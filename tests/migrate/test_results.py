@@ -7,7 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pmap_compat._tools.migrate.results import Results, nudged_inputs
+from pmap_compat._observers import Map
+from pmap_compat._tools.migrate.proof import prove
+from pmap_compat._tools.migrate.results import MovedCall, Results
+from pmap_compat._tools.migrate.runs import _read
 from pmap_compat._tools.trace.spool import Journal, Spool
 
 X = jnp.float32([0.1, 0.7, 1.3])
@@ -20,7 +23,7 @@ def results(spool, original=None):
         flow=original is None,
         lock=threading.Lock(),
         journal=lambda: journal,
-        add=lambda kind, *fields: journal.add([kind, 0, *fields]),
+        add=lambda kind, *fields: journal.add([kind, [0], *fields]),
     )
     return Results(process)
 
@@ -30,15 +33,39 @@ def magnified_rounding(x):
     return jnp.sign(x - X)
 
 
+def take_both(folder, original, step, x=X):
+    """What the edited program goes on with, and the proof."""
+    first, second = (Spool(folder / name) for name in ("first", "second"))
+    for spool in (first, second):
+        spool.folder.mkdir()
+        (spool.folder / "intact").touch()
+    results(first).take("step", 1, None, original)
+    call = MovedCall(Map(step, {}, ("", 0)), step, ((x,), {}))
+    got = results(second, str(first.folder)).take("step", 1, call, step(x))
+    return got, prove(_read(first, (None, None)), _read(second, (None, None)))
+
+
 @pytest.mark.parametrize(
     ("step", "error", "agrees"),
-    [(jnp.sin, 1e-6, True), (jnp.sin, 1e-2, False), (magnified_rounding, 1.0, True)],
+    [
+        (jnp.cos, 1e-6, True),
+        (jnp.cos, 1e-2, False),
+        (magnified_rounding, 1.0, True),
+        (magnified_rounding, 9.0, False),
+        (lambda x: x + 1e-5, 5e-6, False),  # a small step, as under warm-up
+        (lambda x: jnp.float32([1000, 0.001, 0]), jnp.float32([0, 0.008, 0]), False),
+    ],
 )
 def test_the_program_goes_on_from_the_original_only_after_rounding(step, error, agrees, tmp_path):
     original = step(X) + error
-    for name in ("first", "second"):
-        (tmp_path / name).mkdir()
-    results(Spool(tmp_path / "first")).take("step", 1, jnp.stack([original] * 4), None)
-    second = results(Spool(tmp_path / "second"), str(tmp_path / "first"))
-    got = second.take("step", 1, step(X), lambda trial: step(nudged_inputs(X, trial)))
+    got, proof = take_both(tmp_path, jnp.stack([original] * 4), step)
     np.testing.assert_array_equal(got, original if agrees else step(X))
+    assert (proof.problem is None) == agrees
+    assert not agrees or proof.noisy_calls == (step is magnified_rounding)
+
+
+@pytest.mark.parametrize(("rows", "problem"), [(slice(None), "at [501]"), (3, "rows differ")])
+def test_an_element_outside_the_sample_counts(rows, problem, tmp_path):
+    x = jnp.linspace(0, 1, 1000)
+    original = jnp.stack([jnp.cos(x)] * 4).at[rows, 501].add(0.1)
+    assert problem in take_both(tmp_path, original, jnp.cos, x)[1].problem

@@ -16,7 +16,7 @@ from jax.extend.core import Literal, Var
 from pmap_compat._jax.types import Aval, Equation, Jaxpr, Value
 from pmap_compat._map.lowering.scope import Scope
 from pmap_compat._map.trace import contents, operations
-from pmap_compat._map.trace.variation import Variation
+from pmap_compat._map.trace.variation import OWN, Variation
 
 
 class Phase(NamedTuple):
@@ -74,7 +74,7 @@ def cut(jaxpr: Inlined, scope: Scope) -> list[Phase]:
     Late is better if a loss is divided by a `psum`: the forward pass then joins the backward pass.
     """
     names = [name for name, spread in scope.axes if spread in scope.packed]
-    everything = [True] * len(jaxpr.invars)
+    everything = [OWN] * len(jaxpr.invars)
     varying = set[Var]().union(*(Variation(name).variables(jaxpr, everything) for name in names))
     order = _Order(jaxpr.eqns, keeps_meetings_in_order=scope.chain is not None)
     late = order.late([_needs_turns(equation, varying) for equation in jaxpr.eqns])

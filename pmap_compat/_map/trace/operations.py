@@ -8,16 +8,16 @@ from typing import Any
 from pmap_compat._jax.types import AxisName, Equation, Jaxpr
 
 
-def _names(text: str) -> frozenset[str]:
+def named(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-REDUCTIONS = _names("psum pmax pmin")
+REDUCTIONS = named("psum pmax pmin")
 # Each collective, and the parameter that names its axes.
 COLLECTIVES = {
-    **dict.fromkeys(REDUCTIONS | _names("pxor psum_invariant psum_invariant_start"), "axes"),
+    **dict.fromkeys(REDUCTIONS | named("pxor psum_invariant psum_invariant_start"), "axes"),
     **dict.fromkeys(
-        _names(
+        named(
             """all_gather all_gather_invariant all_gather_start all_to_all all_to_all_start
             axis_index pbroadcast pbroadcast_dynamic pmax_scatter pmin_scatter ppermute
             ppermute_start precv psend ragged_all_to_all reduce_scatter reduce_scatter_start"""
@@ -25,11 +25,11 @@ COLLECTIVES = {
         "axis_name",
     ),
 }
-SHARES_ITS_RESULT = REDUCTIONS | _names("all_gather all_gather_invariant pbroadcast psum_invariant")
-OBSERVABLE_CALLBACKS = _names("debug_callback debug_print io_callback")
-PLACEMENTS = _names("device_put mesh_cast reshard sharding_constraint")
-REF_WRITES = _names("addupdate swap")
-REFS = REF_WRITES | _names("empty_ref free_ref freeze get new_ref")
+SHARES_ITS_RESULT = REDUCTIONS | named("all_gather all_gather_invariant pbroadcast psum_invariant")
+OBSERVABLE_CALLBACKS = named("debug_callback debug_print io_callback")
+PLACEMENTS = named("device_put mesh_cast reshard sharding_constraint")
+REF_WRITES = named("addupdate swap")
+REFS = REF_WRITES | named("empty_ref free_ref freeze get new_ref")
 # Primitives that only call a jaxpr, and the parameter that holds it unless `call_jaxpr` does.
 _CALLS = {
     "composite": "jaxpr",
@@ -40,7 +40,7 @@ _CALLS = {
     "remat_opt": "fwd_jaxpr",
 }
 # These compute each element on its own, if every operand is a scalar or has the result's shape.
-ELEMENTWISE = _names(
+ELEMENTWISE = named(
     """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
     broadcast_in_dim cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi div
     eq erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt imag integer_pow is_finite le
@@ -51,7 +51,7 @@ ELEMENTWISE = _names(
 )
 # With these too, `vmap` gives each row what it would get alone, provided that the same holds of
 # the jaxprs in their parameters. Any other primitive runs row by row, which is slow but right.
-_OTHER_BATCHABLE = _names(
+_OTHER_BATCHABLE = named(
     """argmax argmin bessel_i0e bessel_i1e bitcast_convert_type cholesky closed_call concatenate
     conv_general_dilated cumlogsumexp cummax cummin cumprod cumsum custom_jvp_call custom_vjp_call
     digamma dot_general dynamic_slice dynamic_update_slice eigh empty eq_to eval_jaxpr fft gather

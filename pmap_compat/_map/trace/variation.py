@@ -1,9 +1,10 @@
-"""Which values of a body may differ between its rows. All others are provably equal on all rows."""
+"""What can make each value of a body differ between rows. Any other is provably equal on all."""
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jax.extend.core import Literal
@@ -13,7 +14,9 @@ from pmap_compat._jax.types import AxisName, Equation, Jaxpr
 from pmap_compat._map.trace import contents, operations
 from pmap_compat._map.trace.body import Body
 
-Flags = list[bool]  # for each operand or result, whether it may differ
+# The causes of each operand or result, as bits. Callers choose the bits of the inputs.
+Causes = list[int]
+OWN = 1  # The row itself is a cause, through its index or through a call to the host.
 _HIDDEN = object()  # The name of an axis inside an inner map that has the same name.
 
 
@@ -21,11 +24,18 @@ def unequal_results(body: Body) -> list[int]:
     """The positions of the `out_axes=None` results that may differ between the rows."""
 
     def find() -> list[int]:
-        mapped = [axis is not None for axis in body.in_axes]
-        differs = Variation(body.axis.name).of_results(contents.final_jaxpr(body), mapped)
-        return [i for i, axis in enumerate(body.out_axes) if axis is None and differs[i]]
+        mapped = [0 if axis is None else OWN for axis in body.in_axes]
+        causes = Variation(body.axis.name).of_results(contents.final_jaxpr(body), mapped)
+        return [i for i, axis in enumerate(body.out_axes) if axis is None and causes[i]]
 
     return body.memo("unequal", find) if None in body.out_axes and body.axis.size > 1 else []
+
+
+def sources(body: Body) -> list[list[int]]:
+    """For each result, the inputs whose differences between rows reach it; -1 is the row itself."""
+    inputs = [OWN << i + 1 for i in range(len(body.in_axes))]
+    results = Variation(body.axis.name).of_results(contents.final_jaxpr(body), inputs)
+    return [[i - 1 for i in range(bits.bit_length()) if bits >> i & 1] for bits in results]
 
 
 class Variation:
@@ -33,36 +43,38 @@ class Variation:
 
     def __init__(self, name: AxisName) -> None:
         self._name = name
-        self._known: dict[tuple[Jaxpr, tuple[bool, ...]], Flags] = {}
+        self._known: dict[tuple[Jaxpr, tuple[int, ...]], Causes] = {}
 
-    def variables(self, jaxpr: Jaxpr, inputs: Sequence[bool]) -> set[Any]:
-        """The variables of `jaxpr` that may differ, if those `inputs` do."""
+    def variables(self, jaxpr: Jaxpr, inputs: Sequence[int]) -> dict[Any, int]:
+        """The variables of `jaxpr` that may differ, with their causes."""
         inner = contents.opened(jaxpr)
-        varying = {variable for variable, flag in zip(inner.invars, inputs, strict=True) if flag}
+        varying = {var: bits for var, bits in zip(inner.invars, inputs, strict=True) if bits}
         for equation in inner.eqns:
-            flags = self._of_equation(equation, _among(equation.invars, varying))
-            varying.update(variable for variable, flag in zip(equation.outvars, flags) if flag)
+            causes = self._of_equation(equation, _look_up(equation.invars, varying))
+            varying.update((var, bits) for var, bits in zip(equation.outvars, causes) if bits)
         return varying
 
-    def of_results(self, jaxpr: Jaxpr, inputs: Sequence[bool]) -> Flags:
+    def of_results(self, jaxpr: Jaxpr, inputs: Sequence[int]) -> Causes:
         key = jaxpr, tuple(inputs)
         if key not in self._known:
-            self._known[key] = _among(contents.opened(jaxpr).outvars, self.variables(jaxpr, inputs))
+            outputs = contents.opened(jaxpr).outvars
+            self._known[key] = _look_up(outputs, self.variables(jaxpr, inputs))
         return self._known[key]
 
-    def _of_equation(self, equation: Equation, operands: Flags) -> Flags:
+    def _of_equation(self, equation: Equation, operands: Causes) -> Causes:
         name, params = equation.primitive.name, equation.params
         found = contents.of_equation(equation)
-        if not (any(operands) or self._name in found.axes or found.may_call_host):
-            return [False] * len(equation.outvars)
+        own = OWN if self._name in found.axes or found.may_call_host else 0
+        if not (own or any(operands)):
+            return [0] * len(equation.outvars)
         if (body := contents.inner_map(equation)) is not None:
             inside = Variation(_HIDDEN) if body.axis.name == self._name else self
             return inside.of_results(contents.final_jaxpr(body), operands)
         if (callee := operations.callee(equation)) is not None:
             return self.of_results(callee, operands)
-        if name == "cond" and not operands[0]:
+        if name == "cond":
             branches = [self.of_results(branch, operands[1:]) for branch in params["branches"]]
-            return list(map(any, zip(*branches)))
+            return [operands[0] | _joined(each) for each in zip(*branches)]
         if name == "scan":
             return self._of_scan(equation, operands)
         if name == "while":
@@ -72,22 +84,23 @@ class Variation:
             and self._name in operations.axis_names(equation)
             and params.get("axis_index_groups") is None
         )
-        return [not is_shared] * len(equation.outvars)
+        return [0 if is_shared else own | _joined(operands)] * len(equation.outvars)
 
-    def _of_scan(self, equation: Equation, operands: Flags) -> Flags:
+    def _of_scan(self, equation: Equation, operands: Causes) -> Causes:
         jaxpr, (start, carried) = equation.params["jaxpr"], tracing.scan_counts(equation.params)
         constants, xs = operands[:start], operands[start + carried :]
         carry = self._settled(jaxpr, constants, operands[start : start + carried], xs)
         return [*carry, *self.of_results(jaxpr, [*constants, *carry, *xs])[carried:]]
 
-    def _of_while(self, equation: Equation, operands: Flags) -> Flags:
+    def _of_while(self, equation: Equation, operands: Causes) -> Causes:
         params = equation.params
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         carry = self._settled(params["body_jaxpr"], operands[first:second], operands[second:], [])
-        (stops_apart,) = self.of_results(params["cond_jaxpr"], [*operands[:first], *carry])
-        return [flag or stops_apart for flag in carry]
+        # Rows that leave the loop at different times differ in all that it carries.
+        (ending,) = self.of_results(params["cond_jaxpr"], [*operands[:first], *carry])
+        return [bits | ending for bits in carry]
 
-    def _settled(self, step: Jaxpr, before: Flags, carry: Flags, after: Flags) -> Flags:
+    def _settled(self, step: Jaxpr, before: Causes, carry: Causes, after: Causes) -> Causes:
         """The carry of a loop after any number of steps, none included."""
         while True:
             grown = list(map(operator.or_, carry, self.of_results(step, [*before, *carry, *after])))
@@ -96,5 +109,9 @@ class Variation:
             carry = grown
 
 
-def _among(atoms: Sequence[Any], variables: set[Any]) -> Flags:
-    return [not isinstance(atom, Literal) and atom in variables for atom in atoms]
+def _joined(causes: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, causes, 0)
+
+
+def _look_up(atoms: Sequence[Any], varying: Mapping[Any, int]) -> Causes:
+    return [0 if isinstance(atom, Literal) else varying.get(atom, 0) for atom in atoms]

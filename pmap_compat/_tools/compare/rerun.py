@@ -26,6 +26,7 @@ from pmap_compat._tools.compare.capture import argument_leaves
 from pmap_compat._tools.compare.model import (
     NO_NOISE,
     Exchange,
+    Node,
     Nodes,
     Noise,
     Repeat,
@@ -199,23 +200,34 @@ class Rerunner:
         inputs += tuple(node for node in live.inputs if is_ignored(node.path))
         expected, state = reference.outputs, state_of(inputs, reference.outputs)
         outputs = live.outputs if is_same else self._run(inputs, expected, kept)
-        noise: dict[str, Noise] = {}
 
-        def differs() -> bool:
+        def differs(noise: Mapping[str, Noise]) -> bool:
             found = differences(expected, outputs, tolerance, state, noise)
             return any(entry.kind == "values" and not is_ignored(entry.path) for entry in found)
 
         trials = _CLUSTER_TRIALS if in_lockstep else 2 if has_failed else comparator.TRIALS
-        for trial in range(trials if tolerance.atol is None else 0):
-            if not in_lockstep and not differs():
+        trials = trials if tolerance.atol is None else 0
+        noise = self.noise(Exchange(inputs, outputs), state, kept, trials, differs)
+        return Repeat(position, reference is not recorded, outputs, noise, differs(noise))
+
+    def noise(
+        self,
+        call: Exchange,
+        state: Mapping[str, Node],
+        kept: Values,
+        trials: int,
+        differs: Callable[[Mapping[str, Noise]], bool],
+    ) -> dict[str, Noise]:
+        """The noise of each result, measured for as long as the call `differs` even with it."""
+        noise: dict[str, Noise] = {}
+        for trial in range(trials):
+            if not (self._in_lockstep or differs(noise)) or self._obstacle:
                 break
-            if self._obstacle:
-                break  # The live call has been judged, only without its noise.
-            nudged, values = _nudged(inputs, kept, trial, self._traits.narrowest)
-            results = self._run(nudged, expected, values)
-            for path, measured in noise_between(outputs, results, state, nudged):
+            nudged, values = _nudged(call.inputs, kept, trial, self._traits.narrowest)
+            results = self._run(nudged, call.outputs, values)
+            for path, measured in noise_between(call.outputs, results, state, nudged):
                 noise[path] = noise.get(path, NO_NOISE) | measured
-        return Repeat(position, reference is not recorded, outputs, noise, differs())
+        return noise
 
     def _run(self, inputs: Nodes, like: Nodes, kept: Values) -> Nodes:
         if self._obstacle:

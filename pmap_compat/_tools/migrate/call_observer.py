@@ -17,7 +17,7 @@ from pmap_compat._observers import Map
 from pmap_compat._tools.compare.comparator import unequal_row
 from pmap_compat._tools.migrate import traced_call, whole_batch
 from pmap_compat._tools.migrate.facts import INNER, TRACED, Signature, WholeBatch
-from pmap_compat._tools.migrate.results import Results, nudged_inputs
+from pmap_compat._tools.migrate.results import MovedCall, Results, undonated
 from pmap_compat._tools.migrate.watcher import Process
 from pmap_compat._tools.trace import effects
 from pmap_compat._tools.trace.flow import FlowListener
@@ -46,7 +46,7 @@ class _Place:
     calls: int = 0
 
 
-class CallWatcher:
+class CallObserver:
     def __init__(self, process: Process) -> None:
         self._process, self._settings = process, process.settings
         self._top_level = TopLevel()
@@ -66,12 +66,8 @@ class CallWatcher:
             return proceed(*args, **kwargs)
         self._running.map, name, inputs = map, identify(map.fun).name, (args, kwargs)
         if self._settings["original"] and map.options.get("donate_argnums", ()) != ():
-            inputs = jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, inputs)
-
-        def repeat(trial: int) -> Any:
-            moved, named = nudged_inputs(inputs, trial)
-            return proceed(*moved, **named)
-
+            inputs = undonated(inputs)
+        call = MovedCall(map, proceed, inputs)
         with self._top_level.call():
             if flow:
                 result = self._follow(flow, map, lambda: proceed(*args, **kwargs), args, kwargs)
@@ -79,7 +75,7 @@ class CallWatcher:
                 result = proceed(*args, **kwargs)
             self._counts[name] += 1
             with self._process.spool.guard(f"note the result of {name}"), effects.silenced():
-                result = self._results.take(name, self._counts[name], result, repeat)
+                result = self._results.take(name, self._counts[name], call, result)
         if self._counts[name] == self._settings["stop_after"]:
             self._stop()
         return result
@@ -155,7 +151,8 @@ class CallWatcher:
 def _verdict(trace: _JudgedTrace) -> WholeBatch | None:
     """None where it is plain without a second trace that the devices act on their own."""
     signature = trace.signature
-    if signature.rows == 1 or any(-1 in sources for sources in signature.sources):
+    has_own_results = any(-1 in sources for sources in signature.sources)
+    if signature.rows == 1 or signature.has_inner_maps or has_own_results:
         return None
     try:
         return trace.judge()

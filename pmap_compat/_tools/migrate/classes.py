@@ -1,19 +1,16 @@
-"""Which values lose their leading axis.
+"""The classes of a run's values, and what stands against each losing its leading axis.
 
-Values that flow into each other form a class, and a class has one role. Each starts as rows. It
-loses its axis only if every place that makes or reads it is known and has an edit, and if the
-bodies of the maps that return it prove that its rows stay equal.
+Values that flow into each other form a class, and a class has one role. It can lose its axis only
+if every place that makes or reads it is known, and has an edit.
 """
 
 from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from pmap_compat._tools.migrate import axes
-from pmap_compat._tools.migrate.axes import BATCH, REPLICATED, ROWS
 from pmap_compat._tools.migrate.facts import Facts, Mapped, is_array
 from pmap_compat._tools.migrate.idioms import COPIES, FIRST, SAME, SPLIT, TREE_MAPS, Idiom, Idioms
 from pmap_compat._tools.migrate.project_files import Project
@@ -24,9 +21,8 @@ from pmap_compat._tools.trace.flow import ANY_PART, OTHER, PADDING_WRAPPER, PMAP
 
 Leaves = dict[Path, Token]
 
-_MADE_AS_ROWS = "it is made as rows"
-_MOST_COPIES = 3  # places at which one class is given its axis back; more would not read well
-_LONGEST_AXES = 160  # characters for one argument
+MADE_AS_ROWS = "it is made as rows"
+_LOOKING_INTO = ast.Subscript, ast.For, ast.comprehension, ast.Starred
 
 
 class Reason(NamedTuple):
@@ -44,26 +40,28 @@ class Reader(NamedTuple):
 
 
 class Classes:
-    """The classes of a run, and what stands against each. `roles` gives one solution."""
-
     def __init__(self, project: Project, facts: Facts) -> None:
-        self._project, self._facts = project, facts
+        self.project, self.facts = project, facts
         self.idioms = Idioms(project, facts)
         self.unseen = Unseen(project, facts, self.idioms)
         self._uses = Uses(project, facts, self.idioms)
         self._leaders: dict[Token, Token] = {}
-        self._objections: list[tuple[Token, Reason]] = []
+        self.objections: list[tuple[Token, Reason]] = []
         self.makers: dict[ast.AST, tuple[Idiom, Leaves]] = {}
         self.readers: list[Reader] = []
         self.inputs: dict[Any, Leaves] = defaultdict(dict)  # by the site of the map
         self.outputs: dict[Any, Leaves] = defaultdict(dict)
-        self._doubts = [(mapped, self.unseen.doubt(mapped)) for mapped in facts.maps]
+        self.doubts = [(mapped, self.unseen.doubt(mapped)) for mapped in facts.maps]
         self._strangers: set[Token] = set()  # of unknown origin, and given to no map
         unknown = self._follow_links()
         self._find_ports()
         self._object_to(unknown)
         self._find_makers()
         self._find_readers()
+        self._object_to_unseen()
+
+    def _object_to_unseen(self) -> None:
+        project, facts = self.project, self.facts
         for node, tokens in self.unseen.possible():
             met = {self.leader(token) for token in facts.tokens(node)}
             if node not in facts.filled or not self._only_hands_on(node):
@@ -78,10 +76,8 @@ class Classes:
 
     def _only_hands_on(self, node: ast.AST) -> bool:
         """For a container that was still empty, as in `history.append(loss)`."""
-        parent = self._project.parent(node)
-        is_looked_into = isinstance(
-            parent, (ast.Subscript, ast.For, ast.comprehension, ast.Starred)
-        )
+        parent = self.project.parent(node)
+        is_looked_into = isinstance(parent, _LOOKING_INTO)
         is_read = is_looked_into and isinstance(getattr(parent, "ctx", ast.Load()), ast.Load)
         return not is_read and self._uses.of(node)[0] is Use.PASSES
 
@@ -113,7 +109,7 @@ class Classes:
         return {path: self._join(tokens, node) for path, tokens in ordered}
 
     def _entries(self, node: ast.AST) -> list[tuple[Path, Token]]:
-        return [(seen.path, seen.token) for seen in self._facts.seen[node]]
+        return [(seen.path, seen.token) for seen in self.facts.seen[node]]
 
     def _object(self, tokens: Iterable[Token], reason: Reason) -> None:
         for token in tokens:
@@ -121,12 +117,12 @@ class Classes:
                 ports = [*self.inputs[token[1]].values(), *self.outputs[token[1]].values()]
                 self._object(ports, reason)
             else:
-                self._objections.append((token, reason))
+                self.objections.append((token, reason))
 
     def _follow_links(self) -> list[Token]:
         """Returns the tokens of the arrays that no idiom made."""
         unknown = []
-        for old, new in self._facts.links:
+        for old, new in self.facts.links:
             idiom = self.idioms.at(new[1])
             if idiom and idiom.kind != FIRST:
                 continue
@@ -137,20 +133,20 @@ class Classes:
         return unknown
 
     def _object_to(self, unknown: list[Token]) -> None:
-        mapped = self._mapped()
+        mapped = self.mapped()
         for token in unknown:
             if self.leader(token) in mapped:
-                self._object([token], Reason(_MADE_AS_ROWS, token[1]))
+                self._object([token], Reason(MADE_AS_ROWS, token[1]))
         leaders = set(map(self.leader, unknown)) - mapped
-        self._strangers = {new for _, new in self._facts.links if self.leader(new) in leaders}
+        self._strangers = {new for _, new in self.facts.links if self.leader(new) in leaders}
 
-    def _mapped(self) -> set[Token]:
+    def mapped(self) -> set[Token]:
         """The classes that a map takes or gives."""
         ports = [*self.inputs.values(), *self.outputs.values()]
         return {self.leader(token) for leaves in ports for token in leaves.values()}
 
     def _find_makers(self) -> None:
-        for node in list(self._facts.seen):
+        for node in list(self.facts.seen):
             if (idiom := self.idioms.at(node)) and idiom.kind == SAME:
                 self._by_path((e for x in (node, *idiom.operands) for e in self._entries(x)), node)
             elif idiom and idiom.kind in (COPIES, SPLIT):
@@ -158,8 +154,8 @@ class Classes:
                 self.makers[node] = idiom, self._by_path(entries, node)
 
     def _find_ports(self) -> None:
-        for site in dict.fromkeys(mapped.site for mapped in self._facts.maps):
-            maps = [mapped for mapped in self._facts.maps if mapped.site is site]
+        for site in dict.fromkeys(mapped.site for mapped in self.facts.maps):
+            maps = [mapped for mapped in self.facts.maps if mapped.site is site]
             signatures = [signature for mapped in maps for signature, _ in mapped.traces]
             inputs = {leaf for signature in signatures for leaf in signature.inputs}
             outputs = {leaf for signature in signatures for leaf in signature.outputs}
@@ -180,13 +176,12 @@ class Classes:
         """Why the map can take and give only rows."""
         if mapped.limit:
             return f"its map keeps its rows, since {mapped.limit}"
-        if not is_own_site(self._project, self._facts, mapped.site):
+        if not is_own_site(self.project, self.facts, mapped.site):
             return "a library makes its map"
-        if any(s.rows != self._facts.devices or s.rows == 1 for s, _ in mapped.traces):
+        if any(s.rows != self.facts.devices or s.rows == 1 for s, _ in mapped.traces):
             return "its map does not have one row for each of several devices"
-        options = {
-            key for s in self._facts.seen[pmap_at(self._project, mapped.site)] for key in s.path
-        }
+        maker = pmap_at(self.project, mapped.site)
+        options = {key for seen in self.facts.seen[maker] for key in seen.path}
         keywords = getattr(mapped.site, "keywords", [])
         chosen = [k.value for k in keywords if k.arg in ("in_axes", "out_axes", None)]
         is_hidden = options & {"in_axes", "out_axes"} and not chosen
@@ -197,7 +192,7 @@ class Classes:
     def _find_readers(self) -> None:
         row_lambdas = self._row_lambdas()
         taken = {row.value for _, rows in row_lambdas.values() for row in rows}
-        for node, entries in list(self._facts.seen.items()):
+        for node, entries in list(self.facts.seen.items()):
             arrays = {seen.token for seen in entries if is_array(seen.token)}
             maps = {seen.token for seen in entries if seen.token[0] == "map"}
             if isinstance(node, ast.AugAssign):
@@ -218,13 +213,13 @@ class Classes:
                 self._read(node, arrays)
 
     def _is_local(self, name: ast.Name) -> bool:
-        owner = self._project.home(name).scopes.owner(name.id, name)
+        owner = self.project.home(name).scopes.owner(name.id, name)
         return owner in self.idioms.helpers or owner in self.idioms.inside
 
     def _lend(self, maps: set[Token], node: ast.AST) -> None:
         """A library gets these maps."""
-        parent = self._project.parent(node)
-        if PADDING_WRAPPER in self._facts.functions(parent):  # It reads only the results.
+        parent = self.project.parent(node)
+        if PADDING_WRAPPER in self.facts.functions(parent):  # It reads only the results.
             maps = {token for _, site in maps for token in self.outputs[site].values()}
         self._object(maps, Reason("a library is given its map", node))
 
@@ -235,164 +230,38 @@ class Classes:
             self.readers.append(Reader(use, node, reader, leaves))
         elif use is not Use.PASSES:
             # The copy is made on the devices, so it must come before any move to the host.
-            while node in self._facts.on_host and use is Use.READS:
+            while node in self.facts.on_host and use is Use.READS:
                 idiom = self.idioms.at(node)
                 if not (idiom and idiom.kind == SAME and len(idiom.operands) == 1):
                     use = Use.NEEDS_IT
                 else:
                     (node,) = idiom.operands
-            if use is Use.NEEDS_IT or (use is Use.READS and OTHER in self._facts.tokens(node)):
+            if use is Use.NEEDS_IT or (use is Use.READS and OTHER in self.facts.tokens(node)):
                 self._object(arrays, Reason("a line reads its rows", reader))
             else:
-                leaves = {(): self._join(self._facts.tokens(node), reader)}
+                leaves = {(): self._join(self.facts.tokens(node), reader)}
                 self.readers.append(Reader(use, node, reader, leaves))
 
     def _row_lambdas(self) -> dict[ast.AST, tuple[ast.AST, tuple[Any, ...]]]:
         """As in `tree.map(lambda x: float(x[0]), tree)`: by tree, the call and the subscripts."""
         found: dict[ast.AST, tuple[ast.AST, tuple[Any, ...]]] = {}
-        for call in self._facts.ran:
-            is_map = isinstance(call, ast.Call) and self._project.dotted(call.func) in TREE_MAPS
-            if not is_map or len(call.args) != 2 or call in self.idioms.inside:  # type: ignore[attr-defined]
+        for call in (node for node in self.facts.ran if isinstance(node, ast.Call)):
+            is_map = self.project.dotted(call.func) in TREE_MAPS
+            if not is_map or len(call.args) != 2 or call in self.idioms.inside:
                 continue
-            each, tree = call.args  # type: ignore[attr-defined]
+            each, tree = call.args
             if isinstance(each, ast.Lambda) and len(each.args.args) == 1:
                 name = each.args.args[0].arg
                 reads = [x for x in ast.walk(each.body) if getattr(x, "id", None) == name]
-                rows = tuple(map(self._project.parent, reads))
-                idioms = [self.idioms.at(row) for row in rows]
-                is_plain = all(not isinstance(getattr(x, "slice", 0), ast.Tuple) for x in rows)
-                is_subscript = all(isinstance(row, ast.Subscript) for row in rows)
-                if (
-                    rows
-                    and is_plain
-                    and is_subscript
-                    and all(x and x.kind == FIRST for x in idioms)
-                ):
+                rows = tuple(map(self.project.parent, reads))
+                if rows and all(map(self._is_plain_row, rows)):
                     found[tree] = call, rows
         return found
 
-    def solve(self, copies_for_all: bool = False) -> Solution:
-        """With `copies_for_all`, a reader gets its axis back also where the map only returns it."""
-        solution = Solution(self)
-        kinds: dict[Token, set[str]] = defaultdict(set)
-        for idiom, leaves in self.makers.values():
-            for token in leaves.values():
-                kinds[self.leader(token)].add(BATCH if idiom.kind == SPLIT else REPLICATED)
-        for token in (token for leaves in self.outputs.values() for token in leaves.values()):
-            kinds[self.leader(token)].add(REPLICATED)
-        for leader, own in kinds.items():
-            if len(own) == 1:
-                solution.candidates[leader] = min(own)
-            else:
-                solution.keep([leader], Reason("it is a batch in one place, and state in another"))
-        while solution.keep_all(self._unproven(solution)):  # first, since it is the best reason
-            pass
-        for token, reason in sorted(self._objections, key=self._rank):
-            solution.keep([token], reason)
-        self._heed_readers(solution, copies_for_all)
-        while solution.keep_all(self._consequences(solution)):
-            pass
-        return solution
-
-    def _rank(self, objection: tuple[Token, Reason]) -> tuple[Any, ...]:
-        node: Any = objection[1].node
-        place = (self._project.home(node).name, node.lineno) if hasattr(node, "lineno") else ("", 0)
-        return objection[1].text != _MADE_AS_ROWS, place, objection[1].text
-
-    def _heed_readers(self, solution: Solution, copies_for_all: bool) -> None:
-        taken = {self.leader(t) for leaves in self.inputs.values() for t in leaves.values()}
-        copies: dict[Token, int] = defaultdict(int)
-        for reader in sorted(self.readers, key=lambda r: self._rank((OTHER, Reason("", r.node)))):
-            for leader in set(map(self.leader, reader.leaves.values())):
-                copies[leader] += reader.use is Use.READS
-                is_worth_it = (copies_for_all or leader in taken) and copies[leader] <= _MOST_COPIES
-                if solution.role(leader) == BATCH or (reader.use is Use.READS and not is_worth_it):
-                    solution.keep([leader], Reason("a line reads its rows", reader.node))
-
-    def _consequences(self, solution: Solution) -> Iterator[tuple[Token, Reason]]:
-        """The classes that must keep their axis because others do."""
-        yield from (found := list(self._unproven(solution)))
-        if found:
-            return
-        mapped = self._mapped()
-        for node, (_, leaves) in self.makers.items():
-            own = [t for t in leaves.values() if self.leader(t) in mapped]
-            if all(solution.role(token) == ROWS for token in own):
-                yield from ((token, Reason("no map takes it", node)) for token in leaves.values())
-        for site, leaves in self.inputs.items():
-            yield from _scattered(
-                solution, {p[1:]: t for p, t in leaves.items() if p[:1] == (0,)}, site
-            )
-        for site, leaves in self.outputs.items():
-            is_tuple = all(path and type(path[0]) is int for path in leaves)
-            yield from _scattered(
-                solution, {(0,) * (not is_tuple) + p: t for p, t in leaves.items()}, site
-            )
-
-    def _unproven(self, solution: Solution) -> Iterator[tuple[Token, Reason]]:
-        for mapped, branch in self._doubts:
-            site = mapped.site
-            for signature, _ in mapped.traces:
-                differs = [
-                    leaf.axis is not None
-                    and solution.role(("input", site, leaf.path)) != REPLICATED
-                    for leaf in signature.inputs
-                ]
-                for leaf, sources in zip(signature.outputs, signature.sources):
-                    token = "result", site, leaf.path
-                    if solution.role(token) == ROWS:
-                        continue
-                    if any(i < 0 or differs[i] for i in sources):
-                        yield (
-                            token,
-                            Reason("it may differ between devices after this map", site, True),
-                        )
-                    elif branch:
-                        yield token, Reason("a branch of the body was traced only one way", branch)
-
-
-class Solution:
-    def __init__(self, classes: Classes) -> None:
-        self.classes = classes
-        self.candidates: dict[Token, str] = {}
-        self._kept: dict[Token, Reason] = {}
-
-    def role(self, token: Token) -> str:
-        leader = self.classes.leader(token)
-        return ROWS if leader in self._kept else self.candidates.get(leader, ROWS)
-
-    def roles(self, leaves: Leaves) -> dict[Path, str]:
-        return {path: self.role(token) for path, token in leaves.items()}
-
-    def reason(self, token: Token) -> Reason | None:
-        """Why it keeps its axis."""
-        return self._kept.get(self.classes.leader(token))
-
-    def keep(self, tokens: Iterable[Token], reason: Reason) -> None:
-        for token in tokens:
-            self._kept.setdefault(self.classes.leader(token), reason)
-
-    def keep_all(self, objections: Iterable[tuple[Token, Reason]]) -> bool:
-        """Returns whether that changed a role."""
-        news = [(token, reason) for token, reason in objections if self.role(token) != ROWS]
-        for token, reason in news:
-            self.keep([token], reason)
-        return bool(news)
-
-
-def _scattered(solution: Solution, leaves: Leaves, site: Any) -> Iterator[tuple[Token, Reason]]:
-    """Equal leaves among differing ones, as in an environment's state, are not worth naming."""
-    reason = Reason("it lies among values that differ between devices", site)
-    for number in dict.fromkeys(path[0] for path in leaves if path):
-        own = {path[1:]: token for path, token in leaves.items() if path[:1] == (number,)}
-        for depth in (2, 1, 0):
-            mixed = defaultdict(set)
-            for path, token in own.items():
-                mixed[path[:depth]].add(solution.role(token))
-            found = [token for path, token in own.items() if len(mixed[path[:depth]]) > 1]
-            yield from ((token, reason) for token in found)
-            if found or len(axes.spelled(solution.roles(own))) <= _LONGEST_AXES:
-                break
+    def _is_plain_row(self, node: ast.AST | None) -> bool:
+        if not isinstance(node, ast.Subscript) or isinstance(node.slice, ast.Tuple):
+            return False
+        return (idiom := self.idioms.at(node)) is not None and idiom.kind == FIRST
 
 
 def is_own_site(project: Project, facts: Facts, site: Any) -> bool:

@@ -7,11 +7,11 @@ import keyword
 import re
 import textwrap
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pmap_compat._tools.migrate.editor import Editor
 from pmap_compat._tools.migrate.helper import JIT, MODULE, SHARD_MAP, helper_source
-from pmap_compat._tools.migrate.plain_jit import REDUCTIONS
+from pmap_compat._tools.migrate.plain_jit import JIT_KEYWORDS, REDUCTIONS, lines_of
 from pmap_compat._tools.migrate.project_files import File
 from pmap_compat._tools.source.text import LINE_END, apply_edits
 
@@ -38,8 +38,9 @@ def with_jit(
 ) -> Definition:
     """`rewritten` is the function's own source without its collectives, if it has any."""
     stem, callee, note = _names(function, is_plain)
-    names = {"static_broadcasted_argnums": "static_argnums", "donate_argnums": "donate_argnums"}
-    kept = ", ".join(f"{names[name]}={value}" for name, value in options.items() if name in names)
+    kept = ", ".join(
+        f"{JIT_KEYWORDS[k]}={value}" for k, value in options.items() if k in JIT_KEYWORDS
+    )
     helper = helper_source(JIT, {"replicate", "shard"})
     if rewritten:
         return Definition(f"{helper}\n\n@jax.jit{kept and f'({kept})'}\n{rewritten}\n", stem)
@@ -55,8 +56,8 @@ def without_collectives(file: File, line: int, lines: Collection[int]) -> str | 
     else:
         return None
     inside = set(ast.walk(function))
-    calls: list[Any] = [x for x in file.names.calls(REDUCTIONS) if x in inside and x.args]
-    covered = {number for call in calls for number in range(call.lineno, call.end_lineno + 1)}
+    calls = [x for x in file.names.calls(REDUCTIONS) if x in inside and x.args]
+    covered = {number for call in calls for number in lines_of(call)}
     if not lines or not covered.issuperset(lines):
         return None
     editor, text = Editor(file, MODULE), file.text
@@ -73,13 +74,7 @@ def _names(function: str, is_plain: bool) -> tuple[str, str, str]:
     stem = function.rpartition(".")[2]
     stem = stem if stem.isidentifier() and not keyword.iskeyword(stem) else "fun"
     if is_plain and stem not in ("sharded", "replicate", "shard"):
-        return (
-            stem,
-            stem,
-            f"# `{stem}` is the function itself. If pmap decorates it, take that off.",
-        )
-    return (
-        stem,
-        "fun",
-        "# Set `fun` to the whole callable that pmap was given, with any partial or grad.",
-    )
+        note = f"# `{stem}` is the function itself. If pmap decorates it, take that off."
+        return stem, stem, note
+    note = "# Set `fun` to the whole callable that pmap was given, with any partial or grad."
+    return stem, "fun", note

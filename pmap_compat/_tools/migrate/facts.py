@@ -23,13 +23,17 @@ class Leaf(NamedTuple):
     axis: int | None  # as `in_axes` or `out_axes` gives it
     spelling: tuple[str, ...]  # of each key of the path, as JAX prints it
 
+    @property
+    def is_keyword(self) -> bool:
+        return self.path[0] == 1
+
     def name(self, parameters: list[str], is_input: bool) -> tuple[str, ...]:
         """Such as ("state", ".params"), or ("result", "[0]")."""
         if not is_input:
             return "result", *self.spelling
-        is_keyword, key = self.path[:2]
-        names = dict(enumerate(parameters))
-        return str(key) if is_keyword else names.get(key, f"args[{key}]"), *self.spelling[2:]  # type: ignore[call-overload]
+        key = self.path[1]
+        names: dict[object, str] = dict(enumerate(parameters))
+        return str(key) if self.is_keyword else names.get(key, f"args[{key}]"), *self.spelling[2:]
 
 
 class Signature(NamedTuple):

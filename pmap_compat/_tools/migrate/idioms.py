@@ -28,8 +28,8 @@ _LIBRARY = {
     **dict.fromkeys(("flax.training.common_utils.shard", "pmap_compat.shard"), SPLIT),
     **dict.fromkeys(("flax.jax_utils.unreplicate", "pmap_compat.unreplicate"), FIRST),
 }
-_TO_HOST = {"jax.device_get", "numpy.asarray"}
-_CASTS = {*_TO_HOST, "jax.block_until_ready", "jax.numpy.asarray", "jax.numpy.array"}
+TO_HOST = {"jax.device_get", "numpy.asarray"}
+_CASTS = {*TO_HOST, "jax.block_until_ready", "jax.numpy.asarray", "jax.numpy.array"}
 _ELEMENTWISE = {"abs", "array", "copy", "exp", "log", "ones_like", "sqrt", "square", "zeros_like"}
 _HARMLESS_CALLS = {"len", "range", "list", "tuple", "int", "numpy.shape", "jax.numpy.shape"}
 _HARMLESS_CALLS |= {f"jax.{a}{b}" for a in ("", "local_") for b in ("devices", "device_count")}
@@ -137,7 +137,7 @@ class Idioms:
 
     def _of_one_operand(self, name: str, word: str, operand: ast.AST) -> Idiom | None:
         if name in _CASTS or (word == "block_until_ready" and not name):
-            return Idiom(SAME, (operand,), is_cast=True, to_host=name in _TO_HOST)
+            return Idiom(SAME, (operand,), is_cast=True, to_host=name in TO_HOST)
         return Idiom(SAME, (operand,)) if word in _ELEMENTWISE or name == "copy.deepcopy" else None
 
     def _array_form(self, word: str, given: Sequence[ast.expr], call: ast.Call) -> Idiom | None:

@@ -6,13 +6,14 @@ import dataclasses
 from collections.abc import Callable, Iterator
 
 from pmap_compat._tools.migrate import plain_jit
-from pmap_compat._tools.migrate.classes import Classes, Solution
+from pmap_compat._tools.migrate.classes import Classes
 from pmap_compat._tools.migrate.facts import Facts
 from pmap_compat._tools.migrate.helper import JIT, SHARD_MAP
 from pmap_compat._tools.migrate.project_files import Project
 from pmap_compat._tools.migrate.proof import Proof, has_only_nan, prove, unsteady_parts
 from pmap_compat._tools.migrate.rewrite import Rewrite, Rewriter
 from pmap_compat._tools.migrate.runs import Run, Runner
+from pmap_compat._tools.migrate.solution import Solution
 from pmap_compat._tools.source.errors import SourceError
 
 _NO_MAPS = "the program called no pmapped function"
@@ -31,9 +32,7 @@ class Migration:
     rewrite: Rewrite | None = None  # the one that was tried last
     proof: Proof = dataclasses.field(default_factory=Proof)
     problem: str | None = None  # why there is no proven rewrite
-    against_jit: dict[int, str] = dataclasses.field(
-        default_factory=dict
-    )  # by index in `facts.maps`
+    against_jit: list[str] = dataclasses.field(default_factory=list)  # for each of `facts.maps`
     setbacks: list[str] = dataclasses.field(default_factory=list)  # better rewrites that failed
 
 
@@ -111,7 +110,7 @@ def _obstacle(first: Run, facts: Facts) -> str | None:
             "none of the program's code lies in this folder; run the command in the project's own"
         )
     for (_, name), results in first.calls.items():
-        if has_only_nan(results):
+        if has_only_nan(leaf.elements for result in results for leaf in result.values()):
             return f"all the results of {name} are NaN, which would agree with anything"
     return None
 
@@ -119,7 +118,7 @@ def _obstacle(first: Run, facts: Facts) -> str | None:
 def _attempts(migration: Migration) -> Iterator[tuple[str, Solution | None, str]]:
     """The rewrites to try, from the best to the one that is always right."""
     project, facts, classes = migration.project, migration.facts, migration.classes
-    solution = classes.solve(copies_for_all=True)
+    solution = Solution.best(classes, copies_for_all=True)
     own = [plain_jit.own_obstacle(project, solution, mapped) for mapped in facts.maps]
     blockers = (
         f"{x.name} needs it, and all the maps of a program have one target"
@@ -130,6 +129,6 @@ def _attempts(migration: Migration) -> Iterator[tuple[str, Solution | None, str]
     if not shared and own:
         yield "plain jit", solution, JIT
         shared = "plain jit was tried and given up"
-    migration.against_jit = {i: obstacle or shared or "" for i, obstacle in enumerate(own)}
-    yield "shard_map", classes.solve(), SHARD_MAP
+    migration.against_jit = [obstacle or shared or "" for obstacle in own]
+    yield "shard_map", Solution.best(classes), SHARD_MAP
     yield "shard_map, with every value as rows", None, SHARD_MAP

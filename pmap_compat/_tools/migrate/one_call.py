@@ -9,8 +9,7 @@ import linecache
 import math
 import os
 import types
-import zlib
-from collections.abc import Iterator
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -25,18 +24,20 @@ from pmap_compat._map.trace.body import Body
 from pmap_compat._observers import Map
 from pmap_compat._tools.compare.comparator import unequal_row
 from pmap_compat._tools.files import short_path
-from pmap_compat._tools.migrate import axes, definition, plans, traced_call, whole_batch
-from pmap_compat._tools.migrate.axes import BATCH, REPLICATED, ROWS
+from pmap_compat._tools.migrate import definition, plans, traced_call
+from pmap_compat._tools.migrate.axes import BATCH, REPLICATED
+from pmap_compat._tools.migrate.call_roles import CallRoles
 from pmap_compat._tools.migrate.facts import Mapped, WholeBatch
 from pmap_compat._tools.migrate.helper import JIT, SHARD_MAP
 from pmap_compat._tools.migrate.plan import MigrationPlan
 from pmap_compat._tools.migrate.project_files import File
-from pmap_compat._tools.migrate.proof import difference
+from pmap_compat._tools.migrate.proof import has_only_nan
+from pmap_compat._tools.migrate.results import MovedCall, on_host, undonated
 from pmap_compat._tools.migrate.summary import WHY_JIT, grouped
 from pmap_compat._tools.source.errors import SourceError
 from pmap_compat._tools.source.reexports import Reexports
 from pmap_compat._tools.trace.identity import map_of
-from pmap_compat._tools.trace.reading import is_key, to_host
+from pmap_compat._tools.trace.reading import is_key
 
 _ONE_DEVICE = (
     "it ran on one device, where replicated state and a batch look alike. Run it on several, say "
@@ -158,15 +159,16 @@ class _Planner:
         self._map, self._mapped = map, _mapped(map)
         self._row, trace = traced_call.traced(map, args, kwargs)
         self._body, self._leaves = trace.body, self._row.arguments.leaves
-        args, kwargs = self._row.arguments.rebuilt([_copy(x) for x in self._leaves])  # type: ignore[assignment]
-        self._result = f(*args, **kwargs)
+        copies, named = self._row.arguments.rebuilt(undonated(self._leaves))
+        self._result = f(*copies, **named)
         self._signature = traced_call.signature(self._row, trace, self._result)
 
     def plan(self) -> MigrationPlan:
         problem = _ONE_DEVICE if self._body.axis.size == 1 else _obstacle(self._map, self._body)
         if problem:
             return dataclasses.replace(plans.empty_plan(self._mapped), problem=problem)
-        roles, whole, warnings = self._roles()
+        inferred = CallRoles(self._row, self._body, self._signature, self._mapped.spans_processes)
+        roles, whole = inferred.roles, inferred.whole_batch
         rewritten = self._without_collectives(whole)
         reason = self._against_jit(roles, whole, rewritten)
         for target in (SHARD_MAP,) if reason else (JIT, SHARD_MAP):
@@ -175,138 +177,47 @@ class _Planner:
                 break
             reason = f"under jit, {problem}"
         places = whole.collectives if target == JIT else []
+        drifting = self._names(inferred.drifting)
+        warnings = [plans.MISSING_PMEAN.format(drifting)] if drifting else []
+        warnings += [plans.WEAK_SUM] if self._signature.has_weak_reduction else []
         return dataclasses.replace(
             plan,
             reasons=[reason or WHY_JIT],
             collectives=[f"{_short(x)}:{n}: {linecache.getline(x, n).strip()}" for x, n in places],
-            warnings=warnings + [plans.WEAK_SUM] * self._signature.has_weak_reduction,
+            warnings=warnings,
             verified=problem is None,
             calls=1,
             problem=problem and f"on call 1, {problem}.",
         )
 
-    def _roles(self) -> tuple[list[str], WholeBatch, list[str]]:
-        signature, avals = self._signature, self._body.jaxpr.in_avals
-        differing = {
-            i for i, x in enumerate(signature.inputs) if x.axis is not None and self._differs(i)
-        }
-        differing |= {
-            i for i, x in enumerate(signature.inputs) if x.axis or (x.path[0] and x.axis == 0)
-        }
-        given, state = set(differing), dict(self._state(differing))
-
-        def varies(output: int) -> bool:
-            return any(i < 0 or i in differing for i in signature.sources[output])
-
-        while drifting := {i for i, j in state.items() if varies(j)} - differing:
-            differing |= drifting
-        batch, jaxpr = self._batch({i for i in given - state.keys() if not _is_one_key(avals[i])})
-        differing |= set(batch)
-        roles = [
-            axes.of_axis(x.axis)
-            if x.axis != 0
-            else BATCH
-            if i in batch
-            else ROWS
-            if i in differing
-            else REPLICATED
-            for i, x in enumerate(signature.inputs)
-        ]
-        for j, (leaf, aval) in enumerate(zip(signature.outputs, self._body.jaxpr.out_avals)):
-            grown = aval.shape and (aval.shape[0] * self._body.axis.size, *aval.shape[1:])
-            is_batch = jaxpr and grown and jaxpr.out_avals[j].shape == grown
-            is_own = varies(j) or signature.has_inner_maps
-            role = BATCH if is_batch else ROWS if is_own else REPLICATED
-            roles.append(role if leaf.axis == 0 else axes.of_axis(leaf.axis))
-        names = self._names(lambda i: i in state and i in differing - given)
-        return (
-            roles,
-            whole_batch.judge(self._body, batch, jaxpr),
-            [plans.MISSING_PMEAN.format(names)] * bool(names),
-        )
-
-    def _batch(self, able: set[int]) -> tuple[list[int], Any]:
-        """All of `able`, or all but one argument, which may hold each device's statistics."""
-        inputs = self._signature.inputs
-        able = {i for i in able if not inputs[i].path[0] and not self._signature.has_inner_maps}
-        for left_out in (None, *sorted({inputs[i].path[1] for i in able}, key=str)):
-            trial = {i for i in able if inputs[i].path[1] != left_out}
-            if (found := whole_batch.find_batch(self._row, self._body, trial))[0]:
-                return found
-        return [], None
-
-    def _names(self, label: Any) -> str:
+    def _names(self, inputs: Container[int]) -> str:
         leaves = enumerate(self._signature.inputs)
-        labels = {leaf.name(self._mapped.parameters, True): label(i) for i, leaf in leaves}
-        return ", ".join(name for name, holds in grouped(labels).items() if holds)
-
-    def _differs(self, i: int) -> bool:
-        if self._signature.has_inner_maps:  # A role speaks of one axis.
-            return True
-        _, rows = to_host(self._leaves[i]) or ("", np.zeros(1))
-        mine = np.array([bool(unequal_row(rows)), zlib.crc32(rows[:1].tobytes())], np.uint32)
-        every = (
-            multihost_utils.process_allgather(mine) if self._mapped.spans_processes else mine[None]
-        )
-        return bool(every[:, 0].any() or (every != every[0]).any())
-
-    def _state(self, differing: set[int]) -> Iterator[tuple[int, int]]:
-        """Pairs of an input and the output that is its next value, as far as one call can show.
-
-        State looks like a part of the result, and is donated or comes back partly replicated.
-        """
-        signature, jaxpr = self._signature, self._body.jaxpr
-        arguments = axes.parts(
-            {x.path[1:]: i for i, x in enumerate(signature.inputs) if not x.path[0]}
-        )
-        whole = {leaf.path: j for j, leaf in enumerate(signature.outputs)}
-        results = [whole, *(axes.parts(whole).values() if () not in whole else ())]
-        for position, own in arguments.items():
-            types = [(path, jaxpr.in_avals[i].shape) for path, i in own.items()]
-            for part in results:
-                if types == [(path, jaxpr.out_avals[j].shape) for path, j in part.items()]:
-                    pairs = list(zip(own.values(), part.values()))
-                    equal = [j for i, j in pairs if i not in differing]
-                    stays = any(
-                        differing.union([-1]).isdisjoint(signature.sources[j]) for j in equal
-                    )
-                    if stays or (equal and position in signature.donated):
-                        yield from pairs
-                        break
+        labels = {leaf.name(self._mapped.parameters, True): i in inputs for i, leaf in leaves}
+        return ", ".join(name for name, is_among in grouped(labels).items() if is_among)
 
     def _without_collectives(self, whole: WholeBatch) -> str | None:
         code = getattr(self._map.fun, "__code__", None)
-        if (
-            not code
-            or not self._mapped.is_plain
-            or {x for x, _ in whole.collectives} != {code.co_filename}
-        ):
+        files = {file for file, _ in whole.collectives}
+        if not (code and self._mapped.is_plain and files == {code.co_filename}):
             return None
+        # The lines are decoded already, so an encoding that they declare no longer holds.
+        lines = linecache.getlines(code.co_filename)
+        text = "".join([*(x.replace("coding", "coded") for x in lines[:2]), *lines[2:]])
         with contextlib.suppress(SourceError):
-            data = "".join(linecache.getlines(code.co_filename))
-            data = (
-                data.replace("coding", "coded", 1)
-                if "coding" in "".join(data.split("\n")[:2])
-                else data
-            )
-            file = File(Path(code.co_filename), code.co_filename, data.encode(), Reexports())
-            return definition.without_collectives(
-                file, code.co_firstlineno, [n for _, n in whole.collectives]
-            )
+            file = File(Path(code.co_filename), code.co_filename, text.encode(), Reexports())
+            places = [line for _, line in whole.collectives]
+            return definition.without_collectives(file, code.co_firstlineno, places)
         return None
 
     def _against_jit(
         self, roles: list[str], whole: WholeBatch, rewritten: str | None
     ) -> str | None:
-        if names := self._names(lambda i: roles[i] not in (REPLICATED, BATCH)):
+        with_axis = {i for i, role in enumerate(roles) if role not in (REPLICATED, BATCH)}
+        if names := self._names(with_axis):
             return f"its argument {names} keeps its leading axis"
         if whole.obstacle:
             return whole.obstacle.replace(os.getcwd() + os.sep, "")
-        if (
-            set(roles) - {REPLICATED, BATCH}
-            or len(self._mapped.levels) > 1
-            or "devices" in self._mapped.levels[0]
-        ):
+        if with_axis or len(self._mapped.levels) > 1 or "devices" in self._mapped.levels[0]:
             return "its map lays the values out in a way of its own"
         if whole.collectives and not rewritten:
             return "its collectives can be taken out only by `pmap-compat migrate --write`"
@@ -314,78 +225,62 @@ class _Planner:
 
     def _failure(self, plan: MigrationPlan, roles: list[str]) -> str | None:
         """Run the plan's source on the call's values, and hold its results against the map's."""
-        fun = traced_call.nest(self._map)[-1].fun
-        namespace = {
-            **getattr(fun, "__globals__", {}),
-            "fun": fun,
-            self._mapped.function.rpartition(".")[2]: fun,
-        }
-        with contextlib.suppress(TypeError, ValueError):  # no function, or a cell that is empty
-            namespace |= inspect.getclosurevars(fun).nonlocals
-        leaves = [
-            _moved(_copy(x), role) if leaf.axis == 0 else _copy(x)
-            for x, leaf, role in zip(self._leaves, self._signature.inputs, roles)
-        ]
         try:
-            exec(compile(plan.source, "<migration plan>", "exec"), namespace)
-            if plan.target == JIT:
-                leaves = [
-                    namespace["shard" if role == BATCH else "replicate"](x)
-                    for x, role in zip(leaves, roles)
-                ]
-            args, kwargs = self._row.arguments.rebuilt(leaves)
-            result = namespace[plan.defines or ""](*args, **kwargs)
-            problem = self._difference(result, roles[len(leaves) :])
+            problem = self._difference(self._moved_call(plan, roles), roles[len(self._leaves) :])
         except Exception as error:
             message = str(error).strip().partition("\n")[0][:300]
             problem = f"it raised {type(error).__name__}: {message}"
-        if (
-            self._mapped.spans_processes
-            and multihost_utils.process_allgather(np.array(bool(problem))).any()
-        ):
-            return problem or "its results differ in another process"
+        if self._mapped.spans_processes:
+            problems = multihost_utils.process_allgather(np.array(bool(problem)))
+            return (problem or "its results differ in another process") if problems.any() else None
         return problem
 
-    def _difference(self, result: Any, roles: list[str]) -> str | None:
+    def _moved_call(self, plan: MigrationPlan, roles: list[str]) -> MovedCall:
+        fun = traced_call.nest(self._map)[-1].fun
+        namespace = dict(getattr(fun, "__globals__", {}))
+        namespace |= dict.fromkeys(("fun", self._mapped.function.rpartition(".")[2]), fun)
+        with contextlib.suppress(TypeError, ValueError):  # no function, or a cell that is empty
+            namespace |= inspect.getclosurevars(fun).nonlocals
+        exec(compile(plan.source, "<migration plan>", "exec"), namespace)
+        leaves = []
+        for value, leaf, role in zip(self._leaves, self._signature.inputs, roles):
+            value = _in_role(value, role) if leaf.axis == 0 else value
+            if plan.target == JIT:
+                value = namespace["shard" if role == BATCH else "replicate"](value)
+            leaves.append(value)
+        moved = namespace[plan.defines or ""]
+        map = dataclasses.replace(self._map, fun=moved)
+        return MovedCall(map, moved, self._row.arguments.rebuilt(leaves))
+
+    def _difference(self, call: MovedCall, roles: list[str]) -> str | None:
+        args, kwargs = undonated(call.arguments)
+        result = call.proceed(*args, **kwargs)
         if jax.tree.structure(result) != jax.tree.structure(self._result):
             return "the result has another structure"
-        pairs = zip(*(map(to_host, jax.tree.leaves(x)) for x in (self._result, result)))
-        floats = []
-        for leaf, role, (old, new) in zip(self._signature.outputs, roles, pairs):
-            assert old and new
-            name, rows = "".join(leaf.name([], False)), old[1]
-            copies = len(rows) if role == REPLICATED and leaf.axis == 0 else 1
-            if old[0] != new[0] or rows.size != copies * new[1].size:
-                return f"{name} is {new[0]}{list(new[1].shape)}"
-            if found := difference(
-                rows, np.tile(new[1].ravel(), copies).reshape(rows.shape), old[0]
-            ):
-                return f"{name} differs: {found}"
-            floats += [rows] * (rows.dtype.kind in "fc" and rows.size > 0)
-        is_void = floats and all(np.isnan(x).all() for x in floats)
-        return "all its results are NaN, which would agree with anything" if is_void else None
+        outputs, values, expected = self._signature.outputs, on_host(result), []
+        names = ["".join(leaf.name([], False)) for leaf in outputs]
+        for i, ((dtype, old), (new_dtype, new)) in enumerate(zip(on_host(self._result), values)):
+            if roles[i] == REPLICATED and outputs[i].axis == 0:
+                if unequal_row(old):
+                    return f"{names[i]} lost its axis, but its rows differ"
+                old = old[0, ...]
+            if (dtype, old.size) != (new_dtype, new.size):
+                return f"{names[i]} is {new_dtype}{list(new.shape)}"
+            expected.append(old.reshape(new.shape))
+        for name, verdict in zip(names, call.judge(values, expected)):
+            if verdict.difference:
+                return f"{name} differs: {verdict.difference}"
+        if has_only_nan(expected):
+            return "all its results are NaN, which would agree with anything"
+        return None
 
 
-def _copy(x: Any) -> Any:
-    return x.copy() if isinstance(x, jax.Array) else x
-
-
-def _moved(rows: Any, role: str) -> Any:
+def _in_role(rows: Any, role: str) -> Any:
     """This process's part of the value that the moved function takes."""
-    rows = rows if is_key(rows) else np.asarray(rows)
-    return (
-        rows[0]
-        if role == REPLICATED
-        else rows.reshape(-1, *rows.shape[2:])
-        if role == BATCH
-        else rows
-    )
-
-
-def _is_one_key(aval: Any) -> bool:
-    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
-        return not aval.shape
-    return aval.dtype == np.uint32 and aval.shape in ((2,), (4,))
+    rows = rows if is_key(rows) else np.asarray(undonated(rows))
+    if role == BATCH:
+        return rows.reshape(-1, *rows.shape[2:])
+    return rows[0] if role == REPLICATED else rows
 
 
 def _short(file: str) -> str:

@@ -11,15 +11,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from pmap_compat._tools.migrate.axes import BATCH, REPLICATED, ROWS
-from pmap_compat._tools.migrate.classes import Solution, is_decorator
+from pmap_compat._tools.migrate.classes import is_decorator
 from pmap_compat._tools.migrate.facts import Facts, Mapped, Signature, WholeBatch
-from pmap_compat._tools.migrate.project_files import Project
+from pmap_compat._tools.migrate.project_files import File, Project
+from pmap_compat._tools.migrate.solution import Solution
 from pmap_compat._tools.migrate.unseen import COLLECTIVES
 
 REDUCTIONS = {"jax.lax.pmean", "jax.lax.psum"}  # Over the whole batch, each gives its operand.
+PMAPS = {"jax.pmap", "pmap_compat.pmap"}
+JIT_KEYWORDS = {"static_broadcasted_argnums": "static_argnums", "donate_argnums": "donate_argnums"}
 
-_PMAPS = {"jax.pmap", "pmap_compat.pmap"}
-_KEYWORDS = {"axis_name", "in_axes", "out_axes", "static_broadcasted_argnums", "donate_argnums"}
+_KEYWORDS = {"axis_name", "in_axes", "out_axes", *JIT_KEYWORDS}
+_OWN_RESULTS = (
+    "a result depends on the device's place, as with axis_index, ppermute or an inner map"
+)
 _OF_PROCESSES = {"jax.distributed.initialize", "jax.host_id", "jax.process_index"}
 
 
@@ -37,7 +42,7 @@ def own_obstacle(project: Project, solution: Solution, mapped: Mapped) -> str | 
     maker = site.args[0] if is_wrapped and site.args else getattr(site, "func", site)
     keywords = {keyword.arg for keyword in getattr(site, "keywords", ())}
     has_function = is_decorator(project, site) or site.args
-    if project.dotted(maker) not in _PMAPS or keywords - _KEYWORDS or not has_function:
+    if project.dotted(maker) not in PMAPS or keywords - _KEYWORDS or not has_function:
         return "its map chooses its devices, or takes its options from elsewhere"
     return None
 
@@ -48,17 +53,14 @@ def _of_trace(
     if signature.rows == 1:
         return "it ran on one device"
     if whole is None:
-        return (
-            "a result depends on the device's place, as with axis_index, ppermute or an inner map"
-        )
+        return _OWN_RESULTS
     roles = [
         REPLICATED if leaf.axis is None else solution.role(("input", mapped.site, leaf.path))
         for leaf in signature.inputs
     ]
-    for leaf in (leaf for leaf, role in zip(signature.inputs, roles) if role == ROWS):
-        return (
-            f"its argument {''.join(leaf.name(mapped.parameters, True)[:2])} keeps its leading axis"
-        )
+    if ROWS in roles:
+        name = signature.inputs[roles.index(ROWS)].name(mapped.parameters, True)
+        return f"its argument {''.join(name[:2])} keeps its leading axis"
     if whole.obstacle:
         return whole.obstacle
     if [i for i, role in enumerate(roles) if role == BATCH] != whole.batch:
@@ -75,18 +77,20 @@ def shared_obstacles(project: Project, facts: Facts) -> Iterator[str]:
     sites = {node for mapped in facts.maps if mapped.site for node in ast.walk(mapped.site)}
     traced = {function for functions in facts.traced.values() for function in functions}
     lines = set()
+
+    def was_traced(file: File, call: ast.Call) -> bool:
+        return call in facts.ran and file.scopes.function_of(call) in traced
+
     for file in project.files.values():
         for node in (*file.tree.all(ast.Name), *file.tree.all(ast.Attribute)):
             name, call = project.dotted(node), file.tree.call_of(node)
             if name in _OF_PROCESSES and not _is_compared(project, call):
                 yield f"each process may hold other values ({project.place(node)})"
-            elif name in _PMAPS and node not in sites:
+            elif name in PMAPS and node not in sites:
                 yield f"the map at {project.place(node)} was not watched"
-            elif (
-                name in REDUCTIONS and call in facts.ran and file.scopes.function_of(node) in traced
-            ):
-                lines |= {(file.name, n) for n in range(call.lineno, call.end_lineno + 1)}  # type: ignore[union-attr,operator]
-                if not call.args:  # type: ignore[union-attr]
+            elif call and name in REDUCTIONS and was_traced(file, call):
+                lines |= {(file.name, line) for line in lines_of(call)}
+                if not call.args:
                     yield f"the collective at {project.place(node)} takes its value by keyword"
             elif name.startswith("jax.") and name.rpartition(".")[2] in COLLECTIVES:
                 yield f"the collective at {project.place(node)} cannot be taken out"
@@ -101,6 +105,10 @@ def shared_obstacles(project: Project, facts: Facts) -> Iterator[str]:
 def _is_compared(project: Project, call: ast.AST | None) -> bool:
     """As in `if jax.process_index() == 0`, which only picks the process that logs."""
     parent = call and project.parent(call)
-    return isinstance(parent, ast.Compare) and isinstance(
-        project.parent(parent), (ast.If, ast.BoolOp)
-    )
+    if not isinstance(parent, ast.Compare):
+        return False
+    return isinstance(project.parent(parent), (ast.If, ast.BoolOp))
+
+
+def lines_of(call: ast.Call) -> range:
+    return range(call.lineno, (call.end_lineno or call.lineno) + 1)

@@ -9,13 +9,13 @@ from typing import Any
 
 from pmap_compat._tools.migrate import axes, definition
 from pmap_compat._tools.migrate.axes import ROWS
-from pmap_compat._tools.migrate.classes import Solution
 from pmap_compat._tools.migrate.facts import Mapped, Signature
 from pmap_compat._tools.migrate.helper import JIT
 from pmap_compat._tools.migrate.idioms import COPIES
 from pmap_compat._tools.migrate.migration import Migration
 from pmap_compat._tools.migrate.plan import MigrationPlan
 from pmap_compat._tools.migrate.rewrite import Rewrite
+from pmap_compat._tools.migrate.solution import Solution
 from pmap_compat._tools.migrate.summary import WHY_JIT, grouped, is_in_library, ports
 from pmap_compat._tools.source.text import Edit, Text, apply_edits
 

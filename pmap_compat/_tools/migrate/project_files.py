@@ -19,6 +19,8 @@ from pmap_compat._tools.source.errors import SourceError
 from pmap_compat._tools.source.reexports import Reexports
 from pmap_compat._tools.source.text import parse
 
+LIBRARIES = "jax.", "flax.", "numpy."  # the beginnings of names that are not the project's
+
 
 class File(Module):
     def __init__(self, path: Path, name: str, data: bytes, reexports: Reexports) -> None:
@@ -77,10 +79,8 @@ class Project:
                 self.files[found.name] = found
                 pending.append(found)
         mention = re.compile("|".join(re.escape(file.stem) for file in pending).encode())
-        others = [
-            x for x in self.sources if x not in self.files and mention.search(self.sources[x])
-        ]
-        for file in self._readable(others):
+        others = (name for name in self.sources if name not in self.files)
+        for file in self._readable(x for x in others if mention.search(self.sources[x])):
             if self._imports(file, {*roots, PurePosixPath(file.name).parent}) & self.files.keys():
                 self.importers[file.name] = file
 
@@ -92,6 +92,9 @@ class Project:
                 for path in (root.joinpath(*words[: i + 1]) for i in range(len(words))):
                     found |= {f"{path}.py", f"{path}/__init__.py"}
         return found & self.sources.keys()
+
+    def with_importers(self) -> list[File]:
+        return [*self.files.values(), *self.importers.values()]
 
     def home(self, node: ast.AST) -> File:
         return self._homes[node]

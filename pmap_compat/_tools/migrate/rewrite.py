@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import ast
-import itertools
-from collections import defaultdict
-from collections.abc import Iterator
-from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from pmap_compat._tools.check.checker import analyse, fix
-from pmap_compat._tools.migrate import axes, helper, tidy
+from pmap_compat._tools.migrate import axes, tidy
 from pmap_compat._tools.migrate.axes import BATCH, REPLICATED, ROWS
-from pmap_compat._tools.migrate.classes import Reader, Solution, is_decorator
+from pmap_compat._tools.migrate.classes import Reader, is_decorator
 from pmap_compat._tools.migrate.editor import Editor
-from pmap_compat._tools.migrate.facts import TRACED, Facts
-from pmap_compat._tools.migrate.helper import JIT
-from pmap_compat._tools.migrate.idioms import Idiom, without_first_size
-from pmap_compat._tools.migrate.plain_jit import REDUCTIONS
-from pmap_compat._tools.migrate.project_files import File, Project, import_root
+from pmap_compat._tools.migrate.facts import Facts
+from pmap_compat._tools.migrate.helper import JIT, helper_source
+from pmap_compat._tools.migrate.helper_needs import helper_features, helper_place
+from pmap_compat._tools.migrate.idioms import TO_HOST, Idiom, without_first_size
+from pmap_compat._tools.migrate.plain_jit import JIT_KEYWORDS, PMAPS, REDUCTIONS
+from pmap_compat._tools.migrate.project_files import File, Project
+from pmap_compat._tools.migrate.solution import Solution
 from pmap_compat._tools.migrate.value_uses import Use
 from pmap_compat._tools.source.errors import SourceError
 from pmap_compat._tools.source.saving import Change
@@ -28,7 +26,7 @@ from pmap_compat._tools.trace.flow import Token
 
 # The helper's function that does what each of these did, leading axis and all.
 STAND_INS = {
-    **dict.fromkeys(("jax.pmap", "pmap_compat.pmap"), "sharded"),
+    **dict.fromkeys(PMAPS, "sharded"),
     **dict.fromkeys(("jax.device_put_sharded", "pmap_compat.device_put_sharded"), "stack_rows"),
     **dict.fromkeys(
         ("jax.device_put_replicated", "pmap_compat.device_put_replicated"), "copy_rows"
@@ -43,21 +41,9 @@ _FOR_OLD_FLAX = {
     "flax.jax_utils.replicate": "copy_rows",
     "flax.jax_utils.prefetch_to_device": "prefetch",
 }
-_JIT_KEYWORDS = {"static_broadcasted_argnums": "static_argnums", "donate_argnums": "donate_argnums"}
 _IDLE_KEYWORDS = {"global_arg_shapes", "oversubscribe", "rows_at_once"}  # They change no result.
-_AXES = "in_axes", "out_axes"
-_LIBRARIES = "jax.", "flax.", "numpy."
 # These copy a value to the host, or turn it into text.
-_CONSUMERS = {
-    "float",
-    "int",
-    "bool",
-    "print",
-    "str",
-    "jax.device_get",
-    "numpy.array",
-    "numpy.asarray",
-}
+_CONSUMERS = {"bool", "float", "int", "print", "str", *TO_HOST, "numpy.array"}
 
 
 class Rewrite(NamedTuple):
@@ -81,7 +67,7 @@ class Rewriter:
         """`loaded` has the module name of each file that the run loaded, the script first."""
         self._project, self._facts, self._loaded = project, facts, loaded
         self._solution, self._target = solution, target
-        self._path, self._module = _helper_place(project, loaded)
+        self._path, self._module = helper_place(project, loaded)
         self._editors = {name: Editor(file, self._module) for name, file in project.files.items()}
         self._done: set[ast.AST] = set()  # what an edit has replaced
         self._edited: dict[ast.AST, set[Token]] = {}
@@ -94,8 +80,16 @@ class Rewriter:
             for reader in {(r.node, r.operand): r for r in solution.classes.readers}.values():
                 self._edit_reader(solution, reader)
             for site in solution.classes.inputs:
-                self._to_jit(site) if self._target == JIT else self._give_axes(solution, site)
-        dead = self._dead_helpers()
+                if self._target == JIT:
+                    self._to_jit(site)
+                else:
+                    self._give_axes(solution, site)
+        dead = (
+            tidy.dead_helpers(self._project, solution.classes.idioms, self._done)
+            if solution
+            else []
+        )
+        self._done.update(node for function in dead for node in ast.walk(function))
         for editor in self._editors.values():
             self._swap_names(editor)
         self._set_defaults(old_defaults)
@@ -103,33 +97,6 @@ class Rewriter:
         return Rewrite(
             self._target, solution, self._changes(edits, dead), self._module, edits, self._edited
         )
-
-    def _dead_helpers(self) -> list[ast.FunctionDef]:
-        """The project's helpers whose every use has been replaced."""
-        helpers = self._solution.classes.idioms.helpers if self._solution else set()
-        uses: dict[object, list[ast.AST]] = defaultdict(list)
-        for file in (*self._project.files.values(), *self._project.importers.values()):
-            for kind, field in ((ast.Name, "id"), (ast.Attribute, "attr"), (ast.Constant, "value")):
-                for node in file.tree.all(kind):
-                    if not self._project.dotted(node).startswith(_LIBRARIES):
-                        uses[getattr(node, field)].append(node)
-            for alias in file.tree.all(ast.alias):
-                if alias.asname or file.name in self._project.importers:
-                    uses[alias.name].append(alias)
-        pending = [
-            x
-            for x in helpers
-            if isinstance(x, ast.FunctionDef) and uses[x.name] and not x.decorator_list
-            if len(self._project.home(x).scopes.binders[x.name]) == 1
-            if x not in self._solution.classes.idioms.inside  # type: ignore[union-attr]
-        ]
-        dead: list[ast.FunctionDef] = []
-        while found := [
-            x for x in pending if x not in dead and self._done.issuperset(uses[x.name])
-        ]:
-            dead += found
-            self._done.update(node for function in found for node in ast.walk(function))
-        return dead
 
     def _changes(self, edits: dict[str, list[Edit]], dead: list[ast.FunctionDef]) -> list[Change]:
         files = self._project.files
@@ -143,45 +110,11 @@ class Rewriter:
             if data != file.data:
                 changes.append(Change(file.path, file.data, data))
         if used := {name for editor in self._editors.values() for name in editor.used}:
-            source = helper.helper_source(self._target, used | set(self._features()))
+            wanted = used | set(helper_features(self._project, self._facts))
             newline = self._editors[next(iter(self._loaded))].newline
-            changes.append(
-                Change(
-                    self._project.root / self._path, None, source.replace("\n", newline).encode()
-                )
-            )
+            source = helper_source(self._target, wanted).replace("\n", newline)
+            changes.append(Change(self._project.root / self._path, None, source.encode()))
         return changes
-
-    def _features(self) -> Iterator[str]:
-        """Which of the helper's optional lines the program may need."""
-        maps, files = self._facts.maps, self._project.files.values()
-        signatures = [signature for mapped in maps for signature, _ in mapped.traces]
-        pmaps = [
-            x.node
-            for file in files
-            for x in file.names.references({"jax.pmap", "pmap_compat.pmap"})
-        ]
-        is_unknown = any(x not in self._facts.ran and not isinstance(x, ast.alias) for x in pmaps)
-        is_crowded = any(signature.rows > self._facts.devices for signature in signatures)
-        if is_unknown or is_crowded or any(mapped.limit not in (None, TRACED) for mapped in maps):
-            yield "vmap"
-        # A keyword may reach the helper through a `partial`, a wrapper or a dict.
-        for file in files:
-            for keyword in file.tree.all(ast.keyword):
-                callee = file.names.callee(file.tree.parents[keyword]) or "pmap"
-                if keyword.arg in (*_AXES, *helper.OPTIONS) and (
-                    "pmap" in callee or not callee.startswith(_LIBRARIES)
-                ):
-                    yield "own_axes" if keyword.arg in _AXES else keyword.arg
-            strings = (node.value for node in file.tree.all(ast.Constant))
-            yield from (
-                "own_axes" if x in _AXES else x for x in strings if x in (*_AXES, *helper.OPTIONS)
-            )
-        lowered = (
-            x.value for file in files for x in file.tree.all(ast.Attribute) if x.attr == "lower"
-        )
-        if any(token[0] == "map" for x in lowered for token in self._facts.tokens(x)):
-            yield "lower"
 
     def _editor(self, node: ast.AST) -> Editor:
         return self._editors[self._project.home(node).name]
@@ -228,17 +161,13 @@ class Rewriter:
         editor, idiom = self._editor(node), solution.classes.idioms.at(node)
         before = after = ""
         if len(set(roles.values())) > 1:
-            before, after = (
-                f"{editor.helpers('unreplicate')}(",
-                f", {editor.axes(axes.spelled(roles))})",
-            )
+            before = f"{editor.helpers('unreplicate')}("
+            after = f", {editor.axes(axes.spelled(roles))})"
         elif not (idiom and idiom.to_host) and self._may_outlive(solution, reader):
             copy = editor.imported("jax.numpy.copy")
             is_tree = set(roles) != {()} or not self._facts.is_bare(operand)
-            before, after = (
-                f"{editor.imported('jax.tree.map')}({copy}, " if is_tree else f"{copy}(",
-                ")",
-            )
+            before = f"{editor.imported('jax.tree.map')}({copy}, " if is_tree else f"{copy}("
+            after = ")"
         if idiom and idiom.to_host:
             before, after = f"{editor.imported('jax.device_get')}({before}", f"{after})"
         for row in rows:
@@ -276,11 +205,9 @@ class Rewriter:
 
     def _give_axes(self, solution: Solution, site: Any) -> None:
         values = {}
-        for name, roles in zip(("in_axes", "out_axes"), site_roles(solution, self._facts, site)):
-            ports = (solution.classes.inputs if name == "in_axes" else solution.classes.outputs)[
-                site
-            ]
-            if set(solution.roles(ports).values()) - {ROWS}:
+        ports = {"in_axes": solution.classes.inputs, "out_axes": solution.classes.outputs}
+        for name, roles in zip(ports, _site_roles(solution, self._facts, site)):
+            if set(solution.roles(ports[name][site]).values()) - {ROWS}:
                 values[name] = self._editor(site).axes(axes.spelled(roles))
         if not values:
             return
@@ -296,9 +223,7 @@ class Rewriter:
         editor, text = self._editor(site), self._project.home(site).text
         jit, keywords = editor.imported("jax.jit"), getattr(site, "keywords", [])
         kept = [
-            f", {_JIT_KEYWORDS[k.arg]}={text.of(k.value)}"
-            for k in keywords
-            if k.arg in _JIT_KEYWORDS
+            f", {JIT_KEYWORDS[k.arg]}={text.of(k.value)}" for k in keywords if k.arg in JIT_KEYWORDS
         ]
         if not is_decorator(self._project, site):
             self._reduce(site, site.args[0], f"{jit}(", f"{''.join(kept)})")
@@ -313,11 +238,7 @@ class Rewriter:
         for call in file.names.calls({"pmap_compat.install"}):
             if isinstance(statement := file.tree.parents[call], ast.Expr):
                 editor.remove(statement)
-        others = [
-            x
-            for x in (*self._project.files.values(), *self._project.importers.values())
-            if x is not file
-        ]
+        others = [other for other in self._project.with_importers() if other is not file]
         stand_ins = STAND_INS | {name: _FOR_OLD_FLAX[name] for name in self._facts.old_helpers}
         for node, name, _ in file.names.references(stand_ins):
             stand_in, own_call = stand_ins[name], file.tree.call_of(node)
@@ -349,12 +270,11 @@ class Rewriter:
             calls = (x for x in editor.file.tree.all(ast.Call) if scopes.function_of(x) is None)
             if number == 0 or any((names.callee(x) or "").startswith("jax.random.") for x in calls):
                 for option in options:
-                    editor.settings.append(
-                        f'{editor.imported("jax.config.update")}("{option}", False)'
-                    )
+                    update = editor.imported("jax.config.update")
+                    editor.settings.append(f'{update}("{option}", False)')
 
 
-def site_roles(solution: Solution, facts: Facts, site: ast.AST | None) -> list[dict[Any, str]]:
+def _site_roles(solution: Solution, facts: Facts, site: ast.AST | None) -> list[dict[Any, str]]:
     """The roles of a map's positional arguments, and of its result, by path."""
     signatures = [s for mapped in facts.maps if mapped.site is site for s, _ in mapped.traces]
     found = []
@@ -377,26 +297,6 @@ def _is_last_use(file: File, operand: Any) -> bool:
     uses = [x for x in scopes.loads[operand.id] if scopes.owner(x.id, x) is scope]
     is_last = all(scopes.scope_of(x) is scope and start(x) <= start(operand) for x in uses)
     return is_own and is_last and operand in uses and not is_repeated
-
-
-def _helper_place(project: Project, loaded: dict[str, str]) -> tuple[PurePosixPath, str]:
-    """In the package, if just one has code that uses JAX; or else beside the script."""
-    packages = {
-        import_root(name, module) / module.partition(".")[0]
-        for name, module in loaded.items()
-        if ("." in module or name.endswith("/__init__.py"))
-        and "jax" in project.files[name].text.code
-    }
-    packages = {folder for folder in packages if (project.root / folder).is_dir()}
-    package = min(packages).name if len(packages) == 1 else ""
-    folder = min(packages) if package else import_root(*next(iter(loaded.items())))
-    texts = [file.text.code for file in project.files.values()]
-    for word in (f"{helper.MODULE}{n if n > 1 else ''}" for n in itertools.count(1)):
-        is_bound = any(word in file.scopes.binders for file in project.files.values())
-        is_taken = any((project.root / folder / x).exists() for x in (word, f"{word}.py"))
-        if not (is_bound or is_taken or any(f"from {word} " in text for text in texts)):
-            break
-    return folder / f"{word}.py", f"{package}.{word}" if package else word
 
 
 def _refuse_leftovers(name: str, data: bytes) -> None:

@@ -24,8 +24,21 @@ from pmap_compat._tools.trace.spool import Spool
 _LARGEST_FILE, _MOST_BYTES, _MOST_ENTRIES = 32 << 20, 512 << 20, 1000
 _LEVELS_ABOVE = 2  # whose other entries are linked too, for paths such as ../data
 _WATCHER = "pmap_compat._tools.migrate.watcher"
+_DEFAULT_SETTINGS: dict[str, Any] = {
+    "follows_flow": False,
+    "helper": None,
+    "jitted": [],
+    "original": None,
+}
 
 Ending = tuple[str | None, int | None]  # the first two fields of a `Run`
+
+
+class Judged(NamedTuple):
+    """How all of one leaf of the edited program's result stands to the original's."""
+
+    difference: str | None = None
+    needed_noise: bool = False
 
 
 class Kept(NamedTuple):
@@ -33,8 +46,9 @@ class Kept(NamedTuple):
 
     dtype: str
     shape: tuple[int, ...]
-    noise: float  # how far rounding moves it, where that was measured
+    equal_rows: bool
     elements: np.ndarray  # evenly spaced along each axis
+    judged: Judged | None = None
 
 
 Result = dict[str, Kept]  # by path
@@ -105,14 +119,7 @@ class Runner:
             c.path.relative_to(root).as_posix(): c.after for c in changes
         }
         (spool.folder / "clocks.json").write_text(json.dumps(clocks))
-        settings = {
-            "follows_flow": False,
-            "helper": None,
-            "jitted": [],
-            "original": None,
-            **self._settings,
-            **settings,
-        }
+        settings = _DEFAULT_SETTINGS | self._settings | settings
         settings |= {"root": str(root), "copy": str(self.copy), "sources": list(sources)}
         settings["clocks"] = str(spool.folder / "clocks.json")
         watching.save(spool, f"{_WATCHER}:observer", settings, startup=f"{_WATCHER}:start")
@@ -152,11 +159,9 @@ class Runner:
                 if name in needed or _is_worth_copying(entry):
                     copy.mkdir(exist_ok=True)
                     pending.append(name)
-                elif _is_plain_file(entry) and (size := entry.stat().st_size) <= min(
-                    room, _LARGEST_FILE
-                ):
+                elif _is_plain_file(entry) and entry.stat().st_size <= min(room, _LARGEST_FILE):
                     shutil.copy2(entry.path, copy)
-                    room -= size
+                    room -= entry.stat().st_size
                 else:
                     copy.symlink_to(entry.path)
 
@@ -214,11 +219,7 @@ def _read(spool: Spool, ending: Ending) -> Run:
             printed[tuple(process)] += fields
         elif kind == "call":
             ranks[tuple(process)], name, leaves = fields
-            result = {
-                path: Kept(dtype, tuple(shape), noise, stored_array(data, *place))
-                for path, dtype, shape, noise, place in leaves
-            }
-            calls[fields[0], name].append(result)
+            calls[fields[0], name].append({path: _kept(data, *rest) for path, *rest in leaves})
         elif kind == "loaded":
             run.loaded.setdefault(*fields)
         elif kind == "facts":
@@ -230,6 +231,13 @@ def _read(spool: Spool, ending: Ending) -> Run:
     order = sorted(printed, key=lambda process: ranks.get(process, -1))
     run.printed = "".join(text for process in order for text in printed[process])
     return run
+
+
+def _kept(
+    data: memoryview, dtype: str, shape: list[int], equal_rows: bool, place: Any, judged: Any
+) -> Kept:
+    elements = stored_array(data, *place)
+    return Kept(dtype, tuple(shape), equal_rows, elements, judged and Judged(*judged))
 
 
 def stored_array(data: memoryview, dtype: str, shape: list[int], offset: int) -> np.ndarray:

@@ -10,11 +10,12 @@ from typing import TypeVar
 from pmap_compat._errors import count
 from pmap_compat._tools.files import printable
 from pmap_compat._tools.migrate.axes import BATCH, REPLICATED, ROWS
-from pmap_compat._tools.migrate.classes import Reason, Solution, is_own_site
+from pmap_compat._tools.migrate.classes import Reason, is_own_site
 from pmap_compat._tools.migrate.facts import Mapped
 from pmap_compat._tools.migrate.helper import JIT
 from pmap_compat._tools.migrate.migration import Migration
 from pmap_compat._tools.migrate.rewrite import Rewrite
+from pmap_compat._tools.migrate.solution import Solution
 from pmap_compat._tools.source.diff import unified
 from pmap_compat._tools.trace.flow import Token
 

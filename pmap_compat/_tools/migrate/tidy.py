@@ -12,15 +12,45 @@ from pmap_compat._tools.check.analysis.module import Module
 from pmap_compat._tools.check.checker import analyse
 from pmap_compat._tools.check.fixing import statements
 from pmap_compat._tools.check.fixing.from_imports import reimport
-from pmap_compat._tools.migrate.project_files import File, Project
+from pmap_compat._tools.migrate.idioms import Idioms
+from pmap_compat._tools.migrate.project_files import LIBRARIES, File, Project
 from pmap_compat._tools.source.documents.python_file import PythonFile
 from pmap_compat._tools.source.scopes import bound_name
 from pmap_compat._tools.source.text import Edit
 
-LEGACY_NAMES = {"jax.pmap", "jax.device_put_replicated", "jax.device_put_sharded"}
+_LEGACY_NAMES = {"jax.pmap", "jax.device_put_replicated", "jax.device_put_sharded"}
 # Importing any other module may have an effect on which the program relies.
 _INERT = ("flax", "functools", "jax.", "numpy", "pmap_compat")
 _BLANK_LINES = re.compile(r"(?:[ \t]*(?:\r\n?|\n))*")
+
+
+def dead_helpers(project: Project, idioms: Idioms, replaced: set[ast.AST]) -> list[ast.FunctionDef]:
+    """The project's helpers whose every use has been replaced, or lies in another such helper."""
+    uses = _uses_by_name(project)
+    pending = [
+        x
+        for x in idioms.helpers - idioms.inside
+        if isinstance(x, ast.FunctionDef) and uses[x.name] and not x.decorator_list
+        if len(project.home(x).scopes.binders[x.name]) == 1
+    ]
+    dead: list[ast.FunctionDef] = []
+    while found := [x for x in pending if x not in dead and replaced.issuperset(uses[x.name])]:
+        dead += found
+        replaced = replaced.union(*map(ast.walk, found))
+    return dead
+
+
+def _uses_by_name(project: Project) -> dict[object, list[ast.AST]]:
+    uses: dict[object, list[ast.AST]] = defaultdict(list)
+    for file in project.with_importers():
+        for kind, field in ((ast.Name, "id"), (ast.Attribute, "attr"), (ast.Constant, "value")):
+            for node in file.tree.all(kind):
+                if not project.dotted(node).startswith(LIBRARIES):
+                    uses[getattr(node, field)].append(node)
+        for alias in file.tree.all(ast.alias):
+            if alias.asname or file.name in project.importers:
+                uses[alias.name].append(alias)
+    return uses
 
 
 def tidied(
@@ -63,7 +93,7 @@ def _unused_imports(
     going: dict[Any, dict[ast.alias, str | None]] = defaultdict(dict)
     for alias in new.tree.all(ast.alias):
         name, dotted = bound_name(alias), new.names.imported(alias)
-        is_legacy = dotted in LEGACY_NAMES or dotted.startswith("pmap_compat")
+        is_legacy = dotted in _LEGACY_NAMES or dotted.startswith("pmap_compat")
         is_legacy |= ".".join(dotted.split(".")[-2:]) in gone
         has_lost_its_uses = name in old.scopes.loads and not _mentions(new, name)
         is_shared = any(imports_from(x, old.stem, name) for x in elsewhere)
@@ -90,15 +120,12 @@ def _unused_imports(
 def _cut_out(module: Module, name: str) -> Edit:
     text = module.text
     (function,) = (x for x in module.tree.all(ast.FunctionDef) if x.name == name)
-    if (
-        len(module.tree.block(function)) == 1
-        and module.tree.parents[function] is not module.tree.root
-    ):
+    is_alone = len(module.tree.block(function)) == 1
+    if is_alone and module.tree.parents[function] is not module.tree.root:
         return Edit(text.start(function), text.end(function), "pass")
     end, newline = text.line_end(text.end(function))
-    return _with_its_gap(
-        module, Edit(text.line_start(text.start(function)), end + len(newline)), True
-    )
+    lines = Edit(text.line_start(text.start(function)), end + len(newline))
+    return _with_its_gap(module, lines, is_alone=True)
 
 
 def _with_its_gap(module: Module, cut: Edit, is_alone: bool) -> Edit:

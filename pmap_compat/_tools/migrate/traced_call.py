@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import json
-import operator
 import os
 import sys
 import types
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 
 from pmap_compat import _events
-from pmap_compat._jax import tracing, weak_types
+from pmap_compat._jax import weak_types
 from pmap_compat._jax.types import Equation, Jaxpr
 from pmap_compat._map import pmap
-from pmap_compat._map.trace import contents, operations
+from pmap_compat._map.trace import contents, operations, variation
 from pmap_compat._map.trace.arguments import positional_names
 from pmap_compat._map.trace.traces import RowCall, Trace
 from pmap_compat._observers import Map
@@ -27,8 +25,6 @@ from pmap_compat._tools.trace.flow import path_key
 from pmap_compat._tools.trace.identity import identify, map_of
 
 _PLUMBING = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (jax, _events))
-_EVENING_OUT = operations.REDUCTIONS | {"all_gather"}
-_OWN = 1  # In a mask of sources, this bit is the row itself, and bit i + 1 is input i.
 
 
 def traced(map: Map, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[RowCall, Trace]:
@@ -40,13 +36,11 @@ def traced(map: Map, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[RowCa
 
 def signature(row: RowCall, trace: Trace, result: Any) -> Signature:
     body, arguments = trace.body, row.arguments
-    jaxpr = contents.final_jaxpr(body)
-    sources = _sources(jaxpr, [2 << i for i in range(len(body.in_axes))], body.axis.name)
     return Signature(
         rows=body.axis.local_size,
         inputs=_leaves(arguments.tree, body.in_axes),
         outputs=_leaves(result, body.out_axes),
-        sources=[[i - 1 for i in range(m.bit_length()) if m >> i & 1] for m in sources],
+        sources=variation.sources(body),
         positional=len(arguments.tree[0]),
         static=sorted(arguments.statics),
         donated=list(row.options.donated),
@@ -61,59 +55,6 @@ def _leaves(tree: Any, axes: Sequence[int | None]) -> list[Leaf]:
         Leaf(tuple(path_key(name_of(key)) for key in path), axis, tuple(map(str, path)))
         for path, axis in zip(paths, axes)
     ]
-
-
-def _sources(jaxpr: Jaxpr, inputs: Sequence[int], axis: Hashable) -> list[int]:
-    """For each result, what can make it differ between rows. A collective evens that out."""
-    masks = dict(zip(contents.opened(jaxpr).invars, inputs))
-
-    def read(atoms: Sequence[Any]) -> list[int]:
-        return [0 if hasattr(atom, "val") else masks.get(atom, 0) for atom in atoms]
-
-    for equation in jaxpr.eqns:
-        masks.update(zip(equation.outvars, _through(equation, read(equation.invars), axis)))
-    return read(contents.opened(jaxpr).outvars)
-
-
-def _through(equation: Equation, operands: list[int], axis: Hashable) -> list[int]:
-    name, params, count = equation.primitive.name, equation.params, len(equation.outvars)
-    joined = functools.reduce(operator.or_, operands, 0)
-    if name in operations.COLLECTIVES:
-        is_whole = axis in operations.axis_names(equation) and not params.get("axis_index_groups")
-        return [0 if is_whole and name in _EVENING_OUT else joined | _OWN] * count
-    if name == "cond":
-        branches = [_sources(branch, operands[1:], axis) for branch in params["branches"]]
-        return [functools.reduce(operator.or_, each, operands[0]) for each in zip(*branches)]
-    if name == "scan":
-        first, size = tracing.scan_counts(params)
-        return _looped(params["jaxpr"], operands, first, size, axis)
-    if name == "while":
-        split = params["cond_nconsts"]
-        loop, first = operands[split:], params["body_nconsts"]
-        carry = _looped(params["body_jaxpr"], loop, first, count, axis)
-        # Rows that leave the loop at different times differ in all that it carries.
-        (ending,) = _sources(params["cond_jaxpr"], [*operands[:split], *carry], axis)
-        return [mask | ending for mask in carry]
-    if (callee := operations.callee(equation)) is not None:
-        return _sources(callee, operands, axis)
-    found = contents.of_equation(equation)
-    may_differ = found.axes or found.maps or found.has_refs or _is_impure(equation)
-    return [joined | _OWN if may_differ else joined] * count
-
-
-def _is_impure(equation: Equation) -> bool:
-    name = equation.primitive.name
-    return operations.has_side_effects(equation) or "callback" in name or name == "rng_uniform"
-
-
-def _looped(jaxpr: Jaxpr, operands: list[int], first: int, size: int, axis: Hashable) -> list[int]:
-    """The results of a loop whose operands from `first` on are its carry, once that has settled."""
-    operands = list(operands)
-    while True:
-        results, before = _sources(jaxpr, operands, axis), operands[first : first + size]
-        operands[first : first + size] = carry = list(map(operator.or_, before, results))
-        if carry == before:
-            return [*carry, *results[size:]]
 
 
 def collectives(jaxpr: Jaxpr) -> Iterator[tuple[str, str, int]]:
@@ -174,10 +115,8 @@ def _options_as_source(map: Map) -> dict[str, str]:
 
 def _is_plain(fun: Any) -> bool:
     """Whether its own name means all of `fun`, and not just what it wraps."""
-    if (
-        getattr(sys.modules.get(getattr(fun, "__module__", None) or ""), identify(fun).name, 0)
-        is fun
-    ):
+    module = sys.modules.get(getattr(fun, "__module__", None) or "")
+    if getattr(module, identify(fun).name, None) is fun:
         return True
     if not isinstance(fun, types.FunctionType) or hasattr(fun, "__wrapped__"):
         return False

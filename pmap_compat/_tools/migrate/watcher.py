@@ -34,9 +34,9 @@ def start(spool: Spool, settings: dict[str, Any], undo: ExitStack) -> None:
 
 
 def observer(spool: Spool, settings: dict[str, Any]) -> Observer:
-    from pmap_compat._tools.migrate.call_observer import CallWatcher
+    from pmap_compat._tools.migrate.call_observer import CallObserver
 
-    _processes[-1].calls = calls = CallWatcher(_processes[-1])
+    _processes[-1].calls = calls = CallObserver(_processes[-1])
     return calls
 
 

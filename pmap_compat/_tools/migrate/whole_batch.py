@@ -31,18 +31,14 @@ SHARED, EXAMPLES, PARTIAL = "shared", "examples", "partial"
 POSITIONS = "positions"  # numbers of examples, as in `logits[arange(len(x)), labels]`
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 # Linear in their first operand, and in the others that are not indices or a choice.
-_LINEAR = _names(
+_LINEAR = operations.named(
     """add add_any broadcast_in_dim concatenate convert_element_type copy cumsum dynamic_slice
     dynamic_update_slice gather neg pad reduce_sum reduce_window_sum reshape rev scatter-add
     select_n slice split squeeze stack stop_gradient sub tile transpose unstack name"""
 )
-_PRODUCTS = _names("conv_general_dilated dot_general mul")
-_SUMS = _names("conv_general_dilated dot_general reduce_sum scatter-add")
+_PRODUCTS = operations.named("conv_general_dilated dot_general mul")
+_SUMS = operations.named("conv_general_dilated dot_general reduce_sum scatter-add")
 # Which operands a linear operation is linear in, if not all.
 _LINEAR_OPERANDS = {
     "select_n": slice(1, None),

@@ -153,6 +153,8 @@ class Tally:
             offset, count, total = self._rows.get(key, (self._size, 0, 0))
             count, total = count + 1, total + amount
             line = f"[{count:20},{total:24},{json.dumps(key)}]\n".encode()
+            if not self._size:
+                Path(self._path).touch()
             _write_at(self._path, offset, line)
             self._rows[key] = offset, count, total
             self._size = max(self._size, offset + len(line))
@@ -161,7 +163,7 @@ class Tally:
 def _write_at(path: str, offset: int, data: bytes) -> None:
     # This runs at every call, and `open` is slower. A file that stayed open could be closed by the
     # program, and its number given to one of the program's own.
-    file = os.open(path, os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666)
+    file = os.open(path, os.O_WRONLY | getattr(os, "O_BINARY", 0))
     try:
         os.lseek(file, offset, os.SEEK_SET)
         os.write(file, data)
