@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from pmap_compat._roles.adapter import as_pmap
     from pmap_compat._roles.conversions import from_pmap_layout, to_pmap_layout
     from pmap_compat._tools.migrate.one_call import explain, plan_migration
-    from pmap_compat._tools.migrate.plan import MigrationPlan
+    from pmap_compat._tools.migrate.plans import MigrationPlan
 
 __all__ = [
     "LegacyBehaviorError",
@@ -71,7 +71,7 @@ _EXPORTS = {
     "_roles.adapter": ("as_pmap",),
     "_roles.conversions": ("from_pmap_layout", "to_pmap_layout"),
     "_tools.migrate.one_call": ("explain", "plan_migration"),
-    "_tools.migrate.plan": ("MigrationPlan",),
+    "_tools.migrate.plans": ("MigrationPlan",),
     "_map": ("pmap",),
     "_map.function": ("PmapFunction",),
     "_patch": ("install", "uninstall"),

@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
@@ -15,6 +14,7 @@ from jax.sharding import PartitionSpec
 from pmap_compat._arrays.layout import device_cache, is_row_sharding, real_sharding
 from pmap_compat._arrays.leaves import Leaves, is_concrete, is_traced, on_raw_data
 from pmap_compat._arrays.transfer import apply_in_batches, blocks, extent_of, place, plain_aval
+from pmap_compat._equality import odd_row
 from pmap_compat._jax import buffers, call_cache, guards, tracing
 from pmap_compat._jax.private_names import CALL_CACHE
 from pmap_compat._jax.types import Aval, Device, PyTree, Sharding, Value
@@ -196,19 +196,10 @@ def _check_replicas(leaves: Leaves, mapped: int) -> None:
         if is_traced(leaves.data[i]):
             raise leaves.error(i, "a traced value, which check=True cannot compare. Check outside.")
         rows = np.moveaxis(local_part(leaves, i, axis), axis, 0)
-        other = next((r for r in range(1, len(rows)) if not _same(rows[0], rows[r])), None)
-        if other is not None:
+        if other := odd_row(rows):
             differences.append(f"{leaves.name(i)} (rows 0 and {other})")
     if differences:
         raise ValueError(
             f"unreplicate: the replicas differ in {', '.join(differences)}. Average them inside "
             "the pmap with jax.lax.pmean, or pass check=False to take the first."
         )
-
-
-def _same(a: np.ndarray, b: np.ndarray) -> bool:
-    if a.dtype == jax.dtypes.float0:
-        return True
-    if jnp.issubdtype(a.dtype, jnp.complexfloating):
-        return _same(a.real, b.real) and _same(a.imag, b.imag)
-    return bool(np.all((a == b) | ((a != a) & (b != b))))

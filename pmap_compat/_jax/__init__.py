@@ -17,7 +17,7 @@ VERSION = tuple(int(part) for part in re.findall(r"\d+", jax.__version__)[:3])
 HAS_AXIS_TYPES = VERSION >= (0, 7)  # and a mesh in the context, from `jax.set_mesh`
 LEGACY_ENGINE_IS_DEFAULT = VERSION < (0, 8)
 SET_MESH_TAKES_NONE = VERSION >= (0, 10)
-CACHES_EQUATIONS = VERSION >= (0, 10, 2)  # in the form that `older` knows
+CACHES_EQUATIONS = VERSION >= (0, 10, 2)  # in the form that `old_homes` knows
 CAN_PLACE_CONSTANTS = VERSION >= (0, 10, 2)
 COMPILED_REFUSES_SUB_BYTE_TYPES = VERSION < (0, 11)
 # A cached launch on several devices crashes or hangs if it is given a donated buffer, or if it

@@ -1,7 +1,7 @@
 """Every private JAX name that pmap and `install()` use: who needs it, and what happens without it.
 
 An extra's self-test stands beside its code, under `@EXTRA.self_test`. The hooks of `install()` are
-tested by the function of `hooks` that hands them out. What `written_for` needs is in `older`.
+tested by the function of `hooks` that hands them out. What `written_for` needs is in `old_homes`.
 """
 
 from __future__ import annotations

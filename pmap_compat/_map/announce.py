@@ -15,9 +15,9 @@ from pmap_compat._events import emit
 from pmap_compat._jax import pairing, tracing, weak_types
 from pmap_compat._jax.buffers import has_explicit_axes
 from pmap_compat._jax.types import Sharding, Value
+from pmap_compat._map.execution.moves import survives_donation
 from pmap_compat._map.options import Options
 from pmap_compat._map.placement import device_choice
-from pmap_compat._map.run.moves import survives_donation
 from pmap_compat._map.trace import contents, variation
 from pmap_compat._map.trace.arguments import Arguments
 from pmap_compat._map.trace.body import enclosing_axes

@@ -14,9 +14,9 @@ from pmap_compat._jax import tracing
 from pmap_compat._jax.types import PyTree, PyTreeDef
 from pmap_compat._map.cache import CachedCalls
 from pmap_compat._map.call import Args, Calls, Kwargs
+from pmap_compat._map.execution import processes
+from pmap_compat._map.execution.program import Program, stage, stage_on_devices
 from pmap_compat._map.placement import device_choice, spread
-from pmap_compat._map.run import processes
-from pmap_compat._map.run.program import Program, stage, stage_on_devices
 from pmap_compat._map.trace.traces import RowCall, Trace
 
 

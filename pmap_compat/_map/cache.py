@@ -17,7 +17,7 @@ from pmap_compat._jax import CRASHES_ON_MISUSED_DONATION, call_cache
 from pmap_compat._jax.private_names import CALL_CACHE
 from pmap_compat._jax.types import PyTree
 from pmap_compat._map.call import Calls, Launched
-from pmap_compat._map.run.program import Program
+from pmap_compat._map.execution.program import Program
 from pmap_compat._map.trace.arguments import donation_is_suspended
 from pmap_compat._map.trace.traces import function_name
 

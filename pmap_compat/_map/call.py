@@ -13,8 +13,8 @@ from pmap_compat import _events, _observers
 from pmap_compat._jax import tracing
 from pmap_compat._jax.types import PyTree, PyTreeDef, Value
 from pmap_compat._map import announce
+from pmap_compat._map.execution.program import Program, compiled_program
 from pmap_compat._map.options import Options
-from pmap_compat._map.run.program import Program, compiled_program
 from pmap_compat._map.trace.arguments import Arguments
 from pmap_compat._map.trace.traces import RowCall, Trace, Traces
 from pmap_compat._map.transforms import eager, transformed_calls

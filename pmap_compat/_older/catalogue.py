@@ -3,17 +3,35 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from pmap_compat._older import restored
 from pmap_compat._older.behaviours import changed_behaviours
 from pmap_compat._older.entry import Entry, Kind, Level
-from pmap_compat._older.history import removals
 from pmap_compat._older.keywords import restored_keywords
 from pmap_compat._older.lost import LOST, LOST_MODULES
 from pmap_compat._older.moved import MOVED_MODULES, MOVED_NAMES
-from pmap_compat._older.versions import USUAL
+from pmap_compat._older.versions import USUAL, parse_version
+
+HISTORY = Path(__file__).with_name("history.txt")
+_BY_HAND = Path(__file__).with_name("dated_by_hand.txt")
+
+
+def removals() -> Iterator[Entry]:
+    """An entry for each, as yet with no remedy. Of two with one name, the later holds."""
+    for path in (HISTORY, _BY_HAND):
+        for line in path.read_text(encoding="utf-8").splitlines():
+            if line.startswith("#"):
+                continue
+            if not line.startswith(" "):
+                word, *fields = line.split()
+                kind, prefix = Kind(word), "".join(fields[3:])
+                since, last, gone = map(parse_version, fields[:3])
+                continue
+            for member in line.split():
+                yield Entry(kind, prefix + member, since, last, gone, level=None)
 
 
 @functools.cache

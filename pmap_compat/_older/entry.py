@@ -71,3 +71,8 @@ class Entry(NamedTuple):
             return f"{self.removal}. `pmap-compat run` restores it."
         option = f"--written-for {format_version(self.written_for)}"
         return f"{self.removal}: {self.advice}. `pmap-compat run {option}` restores it."
+
+
+def within(owner: str, names: str) -> list[str]:
+    """`within("jax", "jit vmap")` is `["jax.jit", "jax.vmap"]`."""
+    return [f"{owner}.{name}" for name in names.split()]

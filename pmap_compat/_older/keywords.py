@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pmap_compat._older.words import within
+from pmap_compat._older.entry import within
 
 _QUANTILES = within("jax.numpy", "nanpercentile nanquantile percentile quantile")
 

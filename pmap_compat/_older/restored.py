@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pmap_compat._older.words import within
+from pmap_compat._older.entry import within
 
 _EXTENSIONS = ("jax.lib.xla_extension", "jaxlib.xla_extension")
 

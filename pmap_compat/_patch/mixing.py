@@ -12,7 +12,7 @@ from pmap_compat._arrays.layout import is_row_sharding
 from pmap_compat._arrays.leaves import is_output, on_raw_data
 from pmap_compat._arrays.transfer import equivalent, has_custom_layout, plain_aval
 from pmap_compat._jax import hooks
-from pmap_compat._patch import announce, gathering
+from pmap_compat._patch import gathering, jit_reliance
 from pmap_compat._patch.ledger import Ledger
 
 
@@ -27,7 +27,7 @@ def restore(ledger: Ledger) -> None:
     ledger.wrap(hooks.shortcut_builder(), _checked_shortcut)
     ledger.wrap(hooks.compiled_argument_check(), _accept_outputs)
     ledger.wrap(hooks.copy_rule(), _copy_in_place)
-    ledger.wrap(hooks.uncached_call(), announce.jit_call)
+    ledger.wrap(hooks.uncached_call(), jit_reliance.jit_call)
     gathering.speed_up(ledger)
     erase_shortcuts()
 

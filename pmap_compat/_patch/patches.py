@@ -10,7 +10,7 @@ from pmap_compat import _jax
 from pmap_compat._older import Entry, Kind, Level, Version, entries
 from pmap_compat._patch import entry_points, indexing, jit_devices, mixing, shardings
 from pmap_compat._patch.ledger import Ledger
-from pmap_compat._patch.older import behaviours, calls, config_options
+from pmap_compat._patch.older import behaviour_patches, config_options, signatures
 from pmap_compat._patch.older import removed_names as older_names
 
 
@@ -64,7 +64,9 @@ def for_written_for(version: Version) -> list[Patch]:
     return [
         _of_older("removed names and modules", older_names.restore, wanted),
         _of_older("removed options and old defaults", config_options.restore, wanted),
-        *(_of_older(f'"{e.name}"', behaviours.restore, [e]) for e in changed),
-        _of_older("removed keywords", calls.restore, keywords if version < _jax.VERSION else []),
+        *(_of_older(f'"{e.name}"', behaviour_patches.restore, [e]) for e in changed),
+        _of_older(
+            "removed keywords", signatures.restore, keywords if version < _jax.VERSION else []
+        ),
         _of_older("the errors for names that stay removed", older_names.explain, missing),
     ]

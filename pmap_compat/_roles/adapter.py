@@ -11,7 +11,7 @@ import jax
 from jax.sharding import Mesh
 
 from pmap_compat import _observers
-from pmap_compat._roles.layouts import Layout, Namer, namer, on_mapped
+from pmap_compat._roles.leading_axis import Layout, Namer, namer, on_mapped
 from pmap_compat._roles.trees import MAPPED, STATIC, PyTree, Role, expand
 
 

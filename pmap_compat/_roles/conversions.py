@@ -6,7 +6,7 @@ import jax
 from jax.sharding import Mesh
 
 from pmap_compat import sharding
-from pmap_compat._roles.layouts import Layout, namer, sharding_of
+from pmap_compat._roles.leading_axis import Layout, namer, sharding_of
 from pmap_compat._roles.trees import PyTree, expand
 
 

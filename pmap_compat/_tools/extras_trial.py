@@ -15,8 +15,8 @@ import pmap_compat as pc
 from pmap_compat._arrays.leaves import is_key
 from pmap_compat._jax import extras, pairing, private_names
 from pmap_compat._jax.types import PyTree
-from pmap_compat._map.run import processes
-from pmap_compat._map.run.program import stage_on_devices
+from pmap_compat._map.execution import processes
+from pmap_compat._map.execution.program import stage_on_devices
 from pmap_compat._patch import entry_points, mixing  # noqa: F401  # With them comes every extra's self-test.
 
 

@@ -59,8 +59,3 @@ def short_path(file: str, base: str) -> str:
     with contextlib.suppress(ValueError):
         return Path(file).relative_to(base).as_posix()
     return file.rpartition(f"site-packages{os.sep}")[2]
-
-
-def printable(text: str) -> str:
-    """Escape what would break a line of a report or steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 from pmap_compat._tools.check import checker
 from pmap_compat._tools.check.rules import RULES
-from pmap_compat._tools.source.errors import SourceError
+from pmap_compat._tools.source.text import SourceError
 from tests.check.helpers import MODULE, NOTEBOOK, cell_sources, fixed_bytes, notebook
 
 SWAPPED = ["pmap", "device_put_sharded", "device_put_replicated"]

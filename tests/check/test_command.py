@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from pmap_compat._tools.check import terminal
+from pmap_compat._tools import terminal
 from pmap_compat._tools.check.rules import RULES
-from pmap_compat._tools.source.documents import storage
+from pmap_compat._tools.source import document
 from tests.check.helpers import notebook
 
 LEGACY = "import jax\njax.pmap(f)\n"
@@ -34,7 +34,7 @@ def test_exit_status_follows_the_findings(project, cli):
 def test_a_faulty_file_is_named_while_the_rest_go_on(project, cli):
     project("a.py", "def (")
     path = project("b.py", LEGACY)
-    os.truncate(project("c.py", ""), storage.MODULE_LIMIT + 1)
+    os.truncate(project("c.py", ""), document.MODULE_LIMIT + 1)
     status, _, err = cli("check", "--fix", ".", "missing.py")
     assert status == 2 and path.read_text() == FIXED
     for line, words in zip(

@@ -5,7 +5,7 @@ import pytest
 
 from pmap_compat._tools.check import checker
 from pmap_compat._tools.check.rules import RULES
-from pmap_compat._tools.source.errors import SourceError
+from pmap_compat._tools.source.text import SourceError
 from tests.check.helpers import NOTEBOOK, cell_sources, fixed_bytes, notebook
 
 

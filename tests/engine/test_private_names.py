@@ -10,11 +10,11 @@ from tests.support import ROOT, needs_our_engine
 
 pytestmark = needs_our_engine
 PACKAGE = ROOT / "pmap_compat"
-# `_jax/older.py` has the places that `written_for` needs, and the tools use pmap as a user does.
+# `_jax/old_homes` has the places that `written_for` needs, and the tools use pmap as a user does.
 ENGINE = [
     path
     for path in sorted(PACKAGE.rglob("*.py"))
-    if not re.search(r"older|_tools|private_names", path.relative_to(PACKAGE).as_posix())
+    if not re.search(r"older|old_homes|_tools|private_names", path.relative_to(PACKAGE).as_posix())
 ]
 NODES = {path: list(ast.walk(ast.parse(path.read_text()))) for path in ENGINE}
 GROUPS = [x for x in vars(private_names).values() if isinstance(x, extras.PrivateNames)]

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from pmap_compat import as_pmap, from_pmap_layout, pmap, replicate, to_pmap_layout
 from pmap_compat._arrays.layout import is_row_sharding
-from pmap_compat._roles.layouts import Layout
+from pmap_compat._roles.leading_axis import Layout
 from tests.support import Counted, assert_close, device_ids, devices, needs_our_engine, ramp
 
 pytestmark = needs_our_engine

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pmap_compat._tools.migrate.proof import has_only_nan, prove, unsteady_parts
-from pmap_compat._tools.migrate.runs import Judged, Kept, Run
+from pmap_compat._tools.migrate.runner import Judged, Kept, Run
 
 ROWS = np.tile(np.float32([1000, 0.5, -2]), (4, 1))
 

@@ -10,7 +10,7 @@ import pytest
 from pmap_compat._observers import Map
 from pmap_compat._tools.migrate.proof import prove
 from pmap_compat._tools.migrate.results import MovedCall, Results
-from pmap_compat._tools.migrate.runs import _read
+from pmap_compat._tools.migrate.runner import _read
 from pmap_compat._tools.trace.spool import Journal, Spool
 
 X = jnp.float32([0.1, 0.7, 1.3])

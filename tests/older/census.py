@@ -17,7 +17,7 @@ from pathlib import Path
 
 from pmap_compat._older import Kind, catalogue, parse_version
 from pmap_compat._older.behaviours import changed_behaviours
-from pmap_compat._older.history import HISTORY
+from pmap_compat._older.catalogue import HISTORY
 from pmap_compat._older.versions import OLDEST, USUAL, format_version
 from tests.environments import ROOT, environment
 

@@ -12,7 +12,7 @@ from jax import lax
 from pmap_compat._arrays.layout import row_spec
 from pmap_compat._jax.types import Mesh, Value
 from pmap_compat._map.lowering import combining, interpreter, ordering, unmapped
-from pmap_compat._map.lowering.scope import Scope
+from pmap_compat._map.lowering.axis_scope import AxisScope
 from pmap_compat._map.placement import memory, spread
 from pmap_compat._map.placement.spread import Spread
 from pmap_compat._map.trace import contents, variation
@@ -29,7 +29,7 @@ def sharded(
 
     def one_row(*row: Value) -> list[Value]:
         chain = ordering.Chain(mesh) if ordering.applies(body.axis) else None
-        outside = Scope(mesh, combines, chain, rows_at_once=rows_at_once)
+        outside = AxisScope(mesh, combines, chain, rows_at_once=rows_at_once)
         scope = outside.extended(body.axis, slots, spread.copies_wanted(body))
         try:
             results = interpreter.evaluate(jaxpr, row, scope)

@@ -9,12 +9,12 @@ import numpy as np
 from pmap_compat._jax import tracing
 from pmap_compat._jax.types import Equation, Params, Value
 from pmap_compat._map.lowering import packed
-from pmap_compat._map.lowering.scope import Scope, total_size
+from pmap_compat._map.lowering.axis_scope import AxisScope, total_size
 from pmap_compat._map.placement.spread import Spread
 from pmap_compat._map.trace import operations
 
 
-def apply(equation: Equation, operands: Sequence[Value], scope: Scope) -> list[Value]:
+def apply(equation: Equation, operands: Sequence[Value], scope: AxisScope) -> list[Value]:
     primitive, params = equation.primitive, equation.params
     spreads = scope.lookup(operations.axis_names(equation))
     if primitive.name == "axis_index":
@@ -31,14 +31,14 @@ def apply(equation: Equation, operands: Sequence[Value], scope: Scope) -> list[V
     return tracing.rebind(primitive, operands, _on_mesh(equation, spreads, scope))
 
 
-def finish(reduction: Equation, scope: Scope, totals: Sequence[Value]) -> list[Value]:
+def finish(reduction: Equation, scope: AxisScope, totals: Sequence[Value]) -> list[Value]:
     """The result of a reduction, from the total of each device's rows."""
     spreads, aval = scope.lookup(operations.axis_names(reduction)), reduction.outvars[0].aval
     total = packed.reduce_devices(reduction.primitive.name, totals[0], spreads, scope)
     return [tracing.with_weak_type(total.astype(aval.dtype), aval.weak_type)]
 
 
-def _on_mesh(equation: Equation, spreads: Sequence[Spread], scope: Scope) -> Params:
+def _on_mesh(equation: Equation, spreads: Sequence[Spread], scope: AxisScope) -> Params:
     params = dict(equation.params)
     lines = scope.device_groups(spreads)
     wanted = params.get("axis_index_groups")

@@ -12,12 +12,13 @@ import jax
 import numpy as np
 from jax import lax
 from jax.extend.core import Literal
+from jax.extend.core.primitives import cond_p
 
-from pmap_compat._jax import opaque
+from pmap_compat._jax import BARRIER_PREVENTS_FUSION
 from pmap_compat._jax.private_names import COMBINED_REDUCTIONS
 from pmap_compat._jax.types import Equation, Value
 from pmap_compat._map.lowering import collectives
-from pmap_compat._map.lowering.scope import Scope
+from pmap_compat._map.lowering.axis_scope import AxisScope
 from pmap_compat._map.trace import contents, operations
 from pmap_compat._map.trace.body import Axis
 
@@ -31,7 +32,7 @@ def applies(axis: Axis) -> bool:
     return axis.platform == "cpu" and axis.size == axis.local_size and COMBINED_REDUCTIONS.on
 
 
-def runs(equations: Sequence[Equation], scope: Scope) -> Iterator[list[Equation]]:
+def runs(equations: Sequence[Equation], scope: AxisScope) -> Iterator[list[Equation]]:
     """The equations in a valid order; those in one list are independent reductions of one kind."""
     if not scope.combines or scope.packed or scope.mesh.size == 1:
         yield from ([equation] for equation in equations)
@@ -74,7 +75,7 @@ def _bounded(reductions: Sequence[Equation]) -> Iterator[list[Equation]]:
         yield run
 
 
-def reduce_together(equation: Equation, parts: Sequence[Value], scope: Scope) -> list[Value]:
+def reduce_together(equation: Equation, parts: Sequence[Value], scope: AxisScope) -> list[Value]:
     """Apply the reduction `equation` to each of `parts`, with one collective."""
     (total,) = collectives.apply(equation, [_joined(parts)], scope)
     return _split(total, parts)
@@ -87,7 +88,7 @@ def _joined(parts: Sequence[Value]) -> Value:
 def _split(joined: Value, parts: Sequence[Value]) -> list[Value]:
     # With constant offsets, the updates of equally shaped leaves could not share one compiled
     # kernel, and the first call would take twice as long.
-    starts = opaque.scalars(np.cumsum([0, *(part.size for part in parts[:-1])], dtype=np.int32))
+    starts = _opaque_scalars(np.cumsum([0, *(part.size for part in parts[:-1])], dtype=np.int32))
     return [
         lax.reshape(
             lax.dynamic_slice(joined, (i,), (x.size,), allow_negative_indices=False), x.shape
@@ -117,3 +118,13 @@ def _kind(equation: Equation) -> Hashable:
     if not axes or operations.axis_names(equation) != tuple(axes):
         return None
     return equation.primitive, *equation.params.items(), operand.aval.dtype, operand.aval.weak_type
+
+
+def _opaque_scalars(numbers: np.ndarray) -> list[Value]:
+    """Constants that XLA cannot fold into the kernels that use them."""
+    if BARRIER_PREVENTS_FUSION:
+        return lax.optimization_barrier(list(numbers))
+    # Earlier compilers drop a barrier before they fuse, but after they simplify branches.
+    # `lax.cond` and `lax.switch` would convert the index, in a kernel that has to be compiled.
+    branches = tuple(jax.make_jaxpr(lambda n=n: list(n))() for n in (numbers, numbers * 0))
+    return cond_p.bind(lax.optimization_barrier(np.int32(0)), branches=branches)

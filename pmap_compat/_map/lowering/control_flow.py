@@ -19,12 +19,12 @@ from jax import lax
 from pmap_compat._jax import tracing
 from pmap_compat._jax.types import Equation, Jaxpr, Value
 from pmap_compat._map.lowering import packed
-from pmap_compat._map.lowering.scope import Scope
+from pmap_compat._map.lowering.axis_scope import AxisScope
 from pmap_compat._map.trace import contents, operations
 
 Values = list[Value]
-Evaluate = Callable[[Jaxpr, Values, Scope], list[Value]]
-Rule = Callable[[Equation, Values, Scope, Evaluate], Values]
+Evaluate = Callable[[Jaxpr, Values, AxisScope], list[Value]]
+Rule = Callable[[Equation, Values, AxisScope, Evaluate], Values]
 
 
 def rule_for(equation: Equation) -> Rule | None:
@@ -35,11 +35,11 @@ def is_call(equation: Equation) -> bool:
     return operations.callee(equation) is not None
 
 
-def _inline(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluate) -> Values:
+def _inline(equation: Equation, operands: Values, scope: AxisScope, evaluate: Evaluate) -> Values:
     return evaluate(operations.callee(equation), operands, scope)
 
 
-def _jit(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluate) -> Values:
+def _jit(equation: Equation, operands: Values, scope: AxisScope, evaluate: Evaluate) -> Values:
     """A function that is used many times is rewritten once, and stays one function."""
     if scope.chain is not None:
         return _inline(equation, operands, scope, evaluate)
@@ -57,7 +57,7 @@ def _jit(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluate)
     return scope.shared[key](scope.slot, scope.active, *operands)
 
 
-def _remat(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluate) -> Values:
+def _remat(equation: Equation, operands: Values, scope: AxisScope, evaluate: Evaluate) -> Values:
     """All that is left of a checkpoint is the barrier that keeps XLA from undoing it."""
     flags, operands = equation.params["prevent_cse"], list(operands)
     flags = flags if isinstance(flags, tuple) else [flags] * len(operands)
@@ -68,14 +68,14 @@ def _remat(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluat
     return _inline(equation, operands, scope, evaluate)
 
 
-def _solve(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluate) -> Values:
+def _solve(equation: Equation, operands: Values, scope: AxisScope, evaluate: Evaluate) -> Values:
     lengths = equation.params["const_lengths"]
     start = lengths.matvec + lengths.vecmat
     args = [*operands[start : start + lengths.solve], *operands[sum(lengths) :]]
     return evaluate(equation.params["jaxprs"].solve, args, scope)
 
 
-def _scan(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluate) -> Values:
+def _scan(equation: Equation, operands: Values, scope: AxisScope, evaluate: Evaluate) -> Values:
     params = equation.params
     constants, carried = tracing.scan_counts(params)
 
@@ -89,10 +89,10 @@ def _scan(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluate
     return [*carry, *ys]
 
 
-def _cond(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluate) -> Values:
+def _cond(equation: Equation, operands: Values, scope: AxisScope, evaluate: Evaluate) -> Values:
     index, *args = operands
 
-    def branch(jaxpr: Jaxpr, scope: Scope) -> Callable[[], Values]:
+    def branch(jaxpr: Jaxpr, scope: AxisScope) -> Callable[[], Values]:
         return lambda: evaluate(jaxpr, args, scope)
 
     jaxprs = equation.params["branches"]
@@ -114,14 +114,14 @@ def _cond(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluate
     return results or []
 
 
-def _while(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluate) -> Values:
+def _while(equation: Equation, operands: Values, scope: AxisScope, evaluate: Evaluate) -> Values:
     params = equation.params
     first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
-    def condition(state: Values, scope: Scope = scope) -> Value:
+    def condition(state: Values, scope: AxisScope = scope) -> Value:
         return jnp.asarray(evaluate(params["cond_jaxpr"], [*operands[:first], *state], scope)[0])
 
-    def advance(state: Values, scope: Scope = scope) -> Values:
+    def advance(state: Values, scope: AxisScope = scope) -> Values:
         return evaluate(params["body_jaxpr"], [*operands[first:second], *state], scope)
 
     # After the user's own `vmap`, the condition has an entry for each element of that batch.
@@ -140,7 +140,7 @@ def _while(equation: Equation, operands: Values, scope: Scope, evaluate: Evaluat
     return lax.while_loop(goes_on, step, (condition(state), state))[1]
 
 
-def use_ref(equation: Equation, operands: Values, scope: Scope) -> Values:
+def use_ref(equation: Equation, operands: Values, scope: AxisScope) -> Values:
     def apply(*operands: Value) -> list[Value]:
         return tracing.rebind(equation.primitive, operands, equation.params)
 
@@ -165,7 +165,7 @@ def zeros(equation: Equation) -> list[Value]:
     ]
 
 
-def _anywhere(mask: Value, needs: contents.Contents, scope: Scope) -> Value:
+def _anywhere(mask: Value, needs: contents.Contents, scope: AxisScope) -> Value:
     """Whether the mask holds of any real row in flight, here or where its collectives reach."""
     if not scope.vmapped:
         return mask

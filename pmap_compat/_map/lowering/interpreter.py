@@ -23,13 +23,13 @@ from pmap_compat._arrays.leaves import is_key
 from pmap_compat._jax import tracing
 from pmap_compat._jax.types import Aval, Equation, Jaxpr, Value
 from pmap_compat._map.lowering import collectives, combining, control_flow, packed, phases, turns
-from pmap_compat._map.lowering.scope import Scope
+from pmap_compat._map.lowering.axis_scope import AxisScope
 from pmap_compat._map.placement import spread
 from pmap_compat._map.trace import contents, operations
 from pmap_compat._map.trace.body import Body, struct, with_axis
 
 
-def evaluate(jaxpr: Jaxpr, args: Sequence[Value], scope: Scope) -> list[Value]:
+def evaluate(jaxpr: Jaxpr, args: Sequence[Value], scope: AxisScope) -> list[Value]:
     if scope.takes_turns:
         return _evaluate_in_turns(phases.Inlined(jaxpr), args, scope)
     inner = contents.opened(jaxpr)
@@ -45,7 +45,7 @@ class _Environment(dict[Var, Value]):
     def read(self, atoms: Iterable[Any]) -> list[Value]:
         return [atom.val if isinstance(atom, Literal) else self[atom] for atom in atoms]
 
-    def compute(self, equations: Sequence[Equation], scope: Scope) -> None:
+    def compute(self, equations: Sequence[Equation], scope: AxisScope) -> None:
         mesh = jax.sharding.get_abstract_mesh()
         for run in combining.runs(equations, scope):
             equation = run[0]
@@ -61,7 +61,9 @@ class _Environment(dict[Var, Value]):
                 self.update(zip(results, apply(equation, operands, scope)))
 
 
-def _evaluate_in_turns(jaxpr: phases.Inlined, args: Sequence[Value], scope: Scope) -> list[Value]:
+def _evaluate_in_turns(
+    jaxpr: phases.Inlined, args: Sequence[Value], scope: AxisScope
+) -> list[Value]:
     values = _Environment(zip(jaxpr.invars, args, strict=True))
     values.update((variable, _constant(x, scope)) for variable, x in jaxpr.constants.items())
     totals: dict[Var, Value] = {}  # this device's part of each accumulated reduction's result
@@ -82,13 +84,13 @@ def _evaluate_in_turns(jaxpr: phases.Inlined, args: Sequence[Value], scope: Scop
     return values.read(jaxpr.outvars)
 
 
-def _work_of_one_row(phase: phases.Phase, inputs: list[Value], scope: Scope) -> list[Value]:
+def _work_of_one_row(phase: phases.Phase, inputs: list[Value], scope: AxisScope) -> list[Value]:
     values = _Environment(zip(phase.inputs, inputs))
     values.compute(phase.in_turns, scope)
     return values.read([*phase.kept, *(meeting.invars[0] for meeting in phase.accumulated)])
 
 
-def _constant(const: Value, scope: Scope) -> Value:
+def _constant(const: Value, scope: AxisScope) -> Value:
     """A closed-over array is copied into the program, so it may be on any device, or be deleted."""
     if not isinstance(const, (jax.Array, np.ndarray)) and not hasattr(const, "__array__"):
         return const
@@ -102,12 +104,12 @@ def _constant(const: Value, scope: Scope) -> Value:
     return tracing.with_weak_type(data, True) if jax.typeof(const).weak_type else data
 
 
-def _region(jaxpr: Jaxpr, args: Sequence[Value], scope: Scope) -> list[Value]:
+def _region(jaxpr: Jaxpr, args: Sequence[Value], scope: AxisScope) -> list[Value]:
     with scope.chain.region() if scope.chain else contextlib.nullcontext():
         return evaluate(jaxpr, args, scope)
 
 
-def _apply_in_order(equation: Equation, operands: list[Value], scope: Scope) -> Sequence[Value]:
+def _apply_in_order(equation: Equation, operands: list[Value], scope: AxisScope) -> Sequence[Value]:
     if scope.chain is None or control_flow.is_call(equation):  # A call's equations join the chain.
         return _apply(equation, operands, scope)
     found = contents.of_equation(equation)
@@ -116,7 +118,7 @@ def _apply_in_order(equation: Equation, operands: list[Value], scope: Scope) -> 
     return scope.chain.link(lambda held: _apply(equation, held, scope), operands)
 
 
-def _apply(equation: Equation, operands: list[Value], scope: Scope) -> Sequence[Value]:
+def _apply(equation: Equation, operands: list[Value], scope: AxisScope) -> Sequence[Value]:
     found = contents.of_equation(equation)
     primitive, params, name = equation.primitive, equation.params, equation.primitive.name
     needs_care = found.resists_vmap and bool(scope.vmapped)
@@ -152,7 +154,9 @@ def _memory_space(aval: Aval) -> Any:
     return getattr(aval, "memory_space", jax.memory.Space.Device)  # A token has none.
 
 
-def _call_for_missing_devices(equation: Equation, operands: Sequence[Value], scope: Scope) -> None:
+def _call_for_missing_devices(
+    equation: Equation, operands: Sequence[Value], scope: AxisScope
+) -> None:
     """Every device of an outer row runs its callbacks, so those it has stand in for the others."""
 
     def call(*_: Any) -> None:
@@ -162,7 +166,7 @@ def _call_for_missing_devices(equation: Equation, operands: Sequence[Value], sco
     lax.fori_loop(np.int32(0), (scope.full_copies - 1 - copy) // scope.copies, call, None)
 
 
-def _rewrite(parameter: Any, scope: Scope) -> Any:
+def _rewrite(parameter: Any, scope: AxisScope) -> Any:
     if isinstance(parameter, NamedSharding):
         return None
     if not any(contents.of_jaxpr(jaxpr).needs_rewriting for jaxpr in contents.jaxprs_in(parameter)):
@@ -181,7 +185,7 @@ def _without_mesh(aval: Aval) -> Aval:
     return struct(aval) if isinstance(aval, jax.core.ShapedArray) else aval
 
 
-def _inner_map(body: Body, operands: Sequence[Value], outer: Scope) -> list[Value]:
+def _inner_map(body: Body, operands: Sequence[Value], outer: AxisScope) -> list[Value]:
     """Each device of the outer row takes its own inner row, and they then share the results."""
     if body.axis.devices is not None:
         raise ValueError(
@@ -210,7 +214,9 @@ def _inner_map(body: Body, operands: Sequence[Value], outer: Scope) -> list[Valu
     return jax.vmap(one_row, out_axes=None, axis_name=slots, axis_size=slots.depth)()
 
 
-def _one_row_at_a_time(equation: Equation, operands: Sequence[Value], scope: Scope) -> list[Value]:
+def _one_row_at_a_time(
+    equation: Equation, operands: Sequence[Value], scope: AxisScope
+) -> list[Value]:
     """Loop over a device's rows, passing over padding and the rows that took another path."""
     found = contents.of_equation(equation)
     if found.axes or found.maps:

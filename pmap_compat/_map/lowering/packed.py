@@ -16,7 +16,7 @@ from jax import lax
 
 from pmap_compat._arrays.leaves import on_raw_data
 from pmap_compat._jax.types import Aval, DType, Params, Value
-from pmap_compat._map.lowering.scope import Scope, total_size
+from pmap_compat._map.lowering.axis_scope import AxisScope, total_size
 from pmap_compat._map.placement.spread import Spread
 
 
@@ -34,7 +34,9 @@ _REDUCTIONS = {
 }
 
 
-def apply(name: str, x: Value, params: Params, spreads: Sequence[Spread], scope: Scope) -> Value:
+def apply(
+    name: str, x: Value, params: Params, spreads: Sequence[Spread], scope: AxisScope
+) -> Value:
     rows = _Connected(spreads, scope, params.get("axis_index_groups"))
     if name in _REDUCTIONS:
         return rows.reduce(name, x)
@@ -56,7 +58,7 @@ def apply(name: str, x: Value, params: Params, spreads: Sequence[Spread], scope:
     )
 
 
-def gather(x: Value, spreads: Sequence[Spread], scope: Scope) -> Value:
+def gather(x: Value, spreads: Sequence[Spread], scope: AxisScope) -> Value:
     """Every row's `x`, stacked along a new leading axis."""
 
     def stacked(data: Value) -> Value:
@@ -73,7 +75,7 @@ def gather(x: Value, spreads: Sequence[Spread], scope: Scope) -> Value:
     return on_raw_data(stacked, x)
 
 
-def reduce(name: str, x: Value, spreads: Sequence[Spread], scope: Scope) -> Value:
+def reduce(name: str, x: Value, spreads: Sequence[Spread], scope: AxisScope) -> Value:
     for spread in spreads:
         if spread.is_padded:
             x = term(name, x, scope.is_live(spread))
@@ -82,7 +84,7 @@ def reduce(name: str, x: Value, spreads: Sequence[Spread], scope: Scope) -> Valu
     return reduce_devices(name, x, spreads, scope)
 
 
-def reduce_devices(name: str, x: Value, spreads: Sequence[Spread], scope: Scope) -> Value:
+def reduce_devices(name: str, x: Value, spreads: Sequence[Spread], scope: AxisScope) -> Value:
     if all(spread.width == 1 for spread in spreads):
         return x
     names, groups = scope.on_mesh(scope.device_groups(spreads).tolist())
@@ -114,7 +116,7 @@ def accumulate(name: str, total: Value, terms: Value) -> Value:
 class _Connected:
     """The rows that one collective connects: all of them, or those of each group."""
 
-    def __init__(self, spreads: Sequence[Spread], scope: Scope, groups: Any) -> None:
+    def __init__(self, spreads: Sequence[Spread], scope: AxisScope, groups: Any) -> None:
         self._spreads, self._scope, self._groups = spreads, scope, groups
         self._size = total_size(spreads)
         self._group_of = np.zeros(self._size, np.int32)

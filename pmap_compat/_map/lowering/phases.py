@@ -14,7 +14,7 @@ import jax
 from jax.extend.core import Literal, Var
 
 from pmap_compat._jax.types import Aval, Equation, Jaxpr, Value
-from pmap_compat._map.lowering.scope import Scope
+from pmap_compat._map.lowering.axis_scope import AxisScope
 from pmap_compat._map.trace import contents, operations
 from pmap_compat._map.trace.variation import OWN, Variation
 
@@ -68,7 +68,7 @@ class Inlined:
         return old(inner.outvars)
 
 
-def cut(jaxpr: Inlined, scope: Scope) -> list[Phase]:
+def cut(jaxpr: Inlined, scope: AxisScope) -> list[Phase]:
     """The phases, with all work as early or as late as it can be, whichever stores less.
 
     Late is better if a loss is divided by a `psum`: the forward pass then joins the backward pass.
@@ -116,7 +116,7 @@ class _Order:
         return times
 
 
-def _phases(jaxpr: Inlined, times: list[int], varying: set[Var], scope: Scope) -> list[Phase]:
+def _phases(jaxpr: Inlined, times: list[int], varying: set[Var], scope: AxisScope) -> list[Phase]:
     by_time: list[list[Equation]] = [[] for _ in range(max(times, default=0) // 2 * 2 + 2)]
     for equation, time in zip(jaxpr.eqns, times):
         by_time[time].append(equation)
@@ -185,7 +185,7 @@ def _is_elementwise(equation: Equation) -> bool:
     )
 
 
-def _can_accumulate(meeting: Equation, scope: Scope) -> bool:
+def _can_accumulate(meeting: Equation, scope: AxisScope) -> bool:
     """Whether it reduces one variable over all the rows of a device, with no groups."""
     names = operations.axis_names(meeting)
     return (

@@ -22,17 +22,17 @@ from jax.interpreters import batching
 from pmap_compat._jax import tracing
 from pmap_compat._jax.types import Aval, Value
 from pmap_compat._map.lowering import packed
+from pmap_compat._map.lowering.axis_scope import AxisScope
 from pmap_compat._map.lowering.phases import Phase
-from pmap_compat._map.lowering.scope import Scope
 from pmap_compat._map.placement.spread import Spread
 from pmap_compat._map.trace import operations
 
 Values = list[Value]
-Work = Callable[[Values, Scope], Values]  # from a row's inputs to its kept values and its terms
+Work = Callable[[Values, AxisScope], Values]  # from a row's inputs to its kept values and its terms
 _TURN = "<turn>"  # The name of the `vmap` over the slots of one turn.
 
 
-def take(phase: Phase, work: Work, inputs: Values, scope: Scope) -> tuple[Values, Values]:
+def take(phase: Phase, work: Work, inputs: Values, scope: AxisScope) -> tuple[Values, Values]:
     """This row's `phase.kept`, and this device's total for each of `phase.accumulated`."""
     loop = _Loop(phase, work, scope)
     # The index tells every enclosing `vmap` that there is something to batch.
@@ -46,7 +46,7 @@ def take(phase: Phase, work: Work, inputs: Values, scope: Scope) -> tuple[Values
 class _Loop:
     """The turns of one phase. Each computes a run of slots, stores and accumulates its results."""
 
-    def __init__(self, phase: Phase, work: Work, scope: Scope) -> None:
+    def __init__(self, phase: Phase, work: Work, scope: AxisScope) -> None:
         self.spreads: list[Spread] = scope.packed
         self.kept: list[Aval] = [variable.aval for variable in phase.kept]
         self.terms = [meeting.invars[0].aval for meeting in phase.accumulated]
@@ -114,7 +114,7 @@ class _Loop:
         widened = (x.astype(packed.wide(x.dtype)) for x in terms)
         return kept, [packed.term(name, x, counts) for name, x in zip(self._reductions, widened)]
 
-    def _own(self, x: Value, has_axes: Sequence[bool], scope: Scope) -> Value:
+    def _own(self, x: Value, has_axes: Sequence[bool], scope: AxisScope) -> Value:
         for spread, has_axis in zip(self.spreads, has_axes):
             if has_axis:
                 x = lax.dynamic_index_in_dim(x, scope.own_slot(spread), keepdims=False)

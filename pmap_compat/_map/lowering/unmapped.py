@@ -13,7 +13,7 @@ from pmap_compat._arrays.leaves import on_raw_data
 from pmap_compat._jax import tracing
 from pmap_compat._jax.types import Mesh, Value
 from pmap_compat._map.lowering import interpreter
-from pmap_compat._map.lowering.scope import Scope
+from pmap_compat._map.lowering.axis_scope import AxisScope
 from pmap_compat._map.placement import spread
 from pmap_compat._map.trace.body import Axis, struct, trace_row
 
@@ -29,7 +29,7 @@ def from_first_device(
 
     jaxpr = trace_row(share, devices, *(struct(jax.typeof(x)) for x in values))
     axes = ((axis.name, spread.even(mesh.size, mesh.size, 1)),)
-    return interpreter.evaluate(jaxpr, values, Scope(mesh, combines, None, axes))
+    return interpreter.evaluate(jaxpr, values, AxisScope(mesh, combines, None, axes))
 
 
 def _first(x: Value, devices: Axis) -> Value:

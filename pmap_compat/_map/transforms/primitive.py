@@ -25,8 +25,8 @@ from pmap_compat._errors import DeviceCountError, UnsupportedJaxError, count
 from pmap_compat._jax import checkify, tracing
 from pmap_compat._jax.types import Aval, Device, Jaxpr, Value
 from pmap_compat._map import lowering
+from pmap_compat._map.execution.program import compiled_program
 from pmap_compat._map.placement import device_choice, spread
-from pmap_compat._map.run.program import compiled_program
 from pmap_compat._map.trace import contents, operations
 from pmap_compat._map.trace.body import Body
 

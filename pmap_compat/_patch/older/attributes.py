@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from pmap_compat._jax import older
+from pmap_compat._jax import old_homes
 from pmap_compat._older.restored import UNEXPORTED
 from pmap_compat._patch.ledger import Ledger
-from pmap_compat._patch.older import arrays, trace_levels
+from pmap_compat._patch.older import array_behaviours, trace_levels
 
 
 class _Flags:
@@ -30,7 +30,7 @@ class _Flags:
 
 def _device_buffers(x: jax.Array) -> list[jax.Array]:
     """Each device's part. For an output of pmap that is its row, without the mapped axis."""
-    return [shard.data for shard in arrays.row_shards(x, x.addressable_shards)]
+    return [shard.data for shard in array_behaviours.row_shards(x, x.addressable_shards)]
 
 
 def _device_buffer(x: jax.Array) -> jax.Array:
@@ -76,7 +76,7 @@ _ON_TRACERS_TOO = ("broadcast", "broadcast_in_dim", "split")
 def restore(ledger: Ledger, name: str) -> None:
     owner, _, last = name.rpartition(".")
     if name in UNEXPORTED:
-        value = staticmethod(older.unexported(name))
+        value = staticmethod(old_homes.unexported(name))
     elif last == "sharding":  # The old `Layout` is today's `Format`, which has it.
         return
     else:
@@ -93,11 +93,11 @@ def add(ledger: Ledger, cls: type, name: str, value: object) -> None:
 
 def _classes(owner: str, attribute: str) -> list[type]:
     if owner == "jax.Array":
-        return [older.array_class(), *[jax.core.Tracer] * (attribute in _ON_TRACERS_TOO)]
+        return [old_homes.array_class(), *[jax.core.Tracer] * (attribute in _ON_TRACERS_TOO)]
     if owner == "jax.config":
         return [type(jax.config)]
     if owner in UNEXPORTED:
-        return [older.unexported(owner)]
+        return [old_homes.unexported(owner)]
     module, _, name = owner.replace(".Layout", ".Format").rpartition(".")
     cls = getattr(importlib.import_module(module), name, None)
     return [] if cls is None else [cls]

@@ -19,11 +19,11 @@ import jax
 
 from pmap_compat._events import dependency
 from pmap_compat._import_hook import after_import
-from pmap_compat._jax import older
+from pmap_compat._jax import old_homes
 from pmap_compat._older import Version
 from pmap_compat._older.versions import OLDEST, oldest_jax_allowed
 from pmap_compat._patch.ledger import Ledger
-from pmap_compat._patch.older.calls import Function, wrapped
+from pmap_compat._patch.older.signatures import Function, wrapped
 
 _WRITTEN_FOR_TODAY = ("jax", "jaxlib", "pmap_compat")
 
@@ -53,7 +53,7 @@ def wrap(ledger: Ledger, name: str, wrapper: Function, changed_in: Version | Non
     """Give the program `wrapper`, which takes today's function first, for a function or method."""
     owner, _, last = name.rpartition(".")
     if owner == "jax.Array":
-        for cls in (older.array_class(), jax.core.Tracer):
+        for cls in (old_homes.array_class(), jax.core.Tracer):
             wrap_method(ledger, cls, last, wrapper, changed_in)
         return
 

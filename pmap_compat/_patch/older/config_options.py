@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from pmap_compat._events import emit
-from pmap_compat._jax import older
+from pmap_compat._jax import old_homes
 from pmap_compat._older import Entry, Kind
 from pmap_compat._older.behaviours import SWITCHED_ON
 from pmap_compat._older.restored import FIXED_OPTIONS
@@ -34,7 +34,7 @@ def restore(entries: Iterable[Entry], ledger: Ledger) -> None:
 
 
 def _add_fixed(ledger: Ledger, name: str) -> None:
-    holders, descriptions = older.option_tables()
+    holders, descriptions = old_homes.option_tables()
     # Where JAX still has that one, it would report an engine that programs do not get.
     if name in holders and name != "jax_pmap_shmap_merge":
         return
@@ -50,7 +50,7 @@ def _add_fixed(ledger: Ledger, name: str) -> None:
             message = f"{name}={wanted} has no effect on this JAX: {_CONSEQUENCES[name]}."
             warnings.warn(message, stacklevel=3)
 
-    ledger.set(holders, name, older.OptionHolder(value, update))
+    ledger.set(holders, name, old_homes.OptionHolder(value, update))
     ledger.set(type(jax.config), name, property(read))
     if name not in descriptions:
         usage = f"Restored by pmap_compat. It always reads {value}."
@@ -61,12 +61,12 @@ def _add_fixed(ledger: Ledger, name: str) -> None:
             (flags.DEFINE_bool if type(value) is bool else flags.DEFINE_string)(name, value, usage)
 
 
-def add_settable(ledger: Ledger, name: str, default: object) -> older.OptionHolder:
+def add_settable(ledger: Ledger, name: str, default: object) -> old_homes.OptionHolder:
     """Make a restored option one that the program can change. Its `value` is the setting."""
-    holder: older.OptionHolder = older.OptionHolder(
+    holder: old_homes.OptionHolder = old_homes.OptionHolder(
         default, lambda new: setattr(holder, "value", new)
     )
-    ledger.set(older.option_tables()[0], name, holder)
+    ledger.set(old_homes.option_tables()[0], name, holder)
     ledger.set(type(jax.config), name, property(lambda config: holder.value))
     return holder
 
@@ -90,4 +90,4 @@ def switch_off(ledger: Ledger, name: str) -> None:
     later_choices: list[object] = []
     jax.config.update(name, False)
     ledger.on_undo(lambda: None if later_choices else jax.config.update(name, True))
-    ledger.on_undo(older.watch_option(name, later_choices.append))
+    ledger.on_undo(old_homes.watch_option(name, later_choices.append))

@@ -14,7 +14,7 @@ import numpy as np
 
 from pmap_compat._arrays.leaves import is_key
 from pmap_compat._patch.ledger import Ledger
-from pmap_compat._patch.older.calls import Function, argument
+from pmap_compat._patch.older.signatures import Function, argument
 from pmap_compat._patch.serving import serve
 
 

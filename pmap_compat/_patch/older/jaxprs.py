@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from pmap_compat._jax import CACHES_EQUATIONS, older
+from pmap_compat._jax import CACHES_EQUATIONS, old_homes
 from pmap_compat._patch.ledger import Ledger
 
 
@@ -23,7 +23,7 @@ def trace_to_jaxpr(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> t
 def unmapped_aval(*args: Any, **kwargs: Any) -> Any:
     if len(args) == 4 and isinstance(args[3], jax.core.AbstractValue):
         args = (args[0], *args[2:])
-    return older.unexported("jax.core.unmapped_aval")(*args, **kwargs)
+    return old_homes.unexported("jax.core.unmapped_aval")(*args, **kwargs)
 
 
 def restore_closed_jaxpr(ledger: Ledger) -> None:
@@ -73,8 +73,8 @@ def restore_unhashable_parameters(ledger: Ledger) -> None:
     """For Equinox 0.11 and 0.12. Such an equation goes past JAX's two caches of equations."""
     if not CACHES_EQUATIONS:  # The caches had other forms, and JAX's own error is clear.
         return
-    ledger.wrap(older.abstract_evaluation_cache(), _evaluate)
-    key_class = older.lowering_key_class()
+    ledger.wrap(old_homes.abstract_evaluation_cache(), _evaluate)
+    key_class = old_homes.lowering_key_class()
     create = key_class.__new__
 
     def create_key(cls: type, *args: Any, **fields: Any) -> Any:

@@ -12,7 +12,7 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from pmap_compat._patch.ledger import Ledger
-from pmap_compat._patch.older.calls import Function, argument, with_argument
+from pmap_compat._patch.older.signatures import Function, argument, with_argument
 
 
 def zeros(stock: Function, /, *args: Any, **kwargs: Any) -> jax.Array:

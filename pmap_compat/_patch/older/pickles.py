@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from pmap_compat._jax import older
+from pmap_compat._jax import old_homes
 from pmap_compat._patch.ledger import Ledger
 
 _BFLOAT16: Any = np.dtype(jax.dtypes.bfloat16)
@@ -20,14 +20,14 @@ _BFLOAT16_STATE = _BFLOAT16.__reduce__()[2]
 
 class _Generator(type):
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, type(older.generators()["threefry2x32"]))
+        return isinstance(instance, type(old_homes.generators()["threefry2x32"]))
 
 
 class PRNGImpl(metaclass=_Generator):
     """A pickled key spells out its generator. JAX has to get the registered object instead."""
 
     def __new__(cls, *fields: Any, **named: Any) -> Any:
-        generators = older.generators()
+        generators = old_homes.generators()
         built = type(generators["threefry2x32"])(*fields, **named)
         registered = generators.get(built.name)
         return registered if registered and registered.seed is built.seed else built
@@ -36,15 +36,15 @@ class PRNGImpl(metaclass=_Generator):
 @functools.cache
 def old_key_module() -> SimpleNamespace:
     """The names of `jax._src.prng`."""
-    names = {name: value for part in older.key_modules() for name, value in vars(part).items()}
+    names = {name: value for part in old_homes.key_modules() for name, value in vars(part).items()}
     return SimpleNamespace(
         **names | {"PRNGImpl": PRNGImpl, "PRNGKeyArrayImpl": names["PRNGKeyArray"]}
     )
 
 
 def accept_old_state(ledger: Ledger) -> None:
-    ledger.wrap(older.array_loader(), _load_array)
-    ledger.set(older.unexported("jax.random.PRNGKeyArray"), "__setstate__", _set_key_state)
+    ledger.wrap(old_homes.array_loader(), _load_array)
+    ledger.set(old_homes.unexported("jax.random.PRNGKeyArray"), "__setstate__", _set_key_state)
 
 
 def _load_array(stock: Callable[..., Any], create: Any, args: Any, data: Any, aval: dict) -> Any:

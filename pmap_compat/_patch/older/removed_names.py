@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from pmap_compat._jax import older
+from pmap_compat._jax import old_homes
 from pmap_compat._older import Entry, Kind
 from pmap_compat._older.restored import UNEXPORTED
 from pmap_compat._patch.ledger import Ledger
@@ -28,7 +28,7 @@ _SOURCES: dict[str, Supplier] = {
     "jax._src.prng": pickles.old_key_module,
     "jax.tools.colab_tpu": lambda: stand_ins.COLAB_TPU,
     "jaxlib.xla_extension.pmap_lib": lambda: stand_ins.PMAP_LIB,
-    "jaxlib.xla_extension.pytree": lambda: older.unexported("jaxlib.xla_extension.pytree"),
+    "jaxlib.xla_extension.pytree": lambda: old_homes.unexported("jaxlib.xla_extension.pytree"),
 }
 
 
@@ -73,7 +73,7 @@ def _supplier(entry: Entry) -> Supplier:
     if entry.moved_to:
         return functools.partial(resolve, entry.moved_to)
     if entry.name in UNEXPORTED:
-        return functools.partial(older.unexported, entry.name)
+        return functools.partial(old_homes.unexported, entry.name)
     return stand_ins.supplier(entry.name)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax, random
 from jax.typing import ArrayLike
 
-from pmap_compat._jax import older
+from pmap_compat._jax import old_homes
 from pmap_compat._patch.ledger import Ledger
 
 _SMALLEST_REJECTED_RATE = 10  # Below it, JAX counts arrivals, which it does as it always did.
@@ -32,7 +32,7 @@ def randint(
     if dtype is None or newer or np.dtype(dtype).kind not in "iu" or np.dtype(dtype).itemsize >= 4:
         return today()
     result = jax.eval_shape(today)  # It checks the arguments.
-    return older.narrow_randint()(_typed(key), minval, maxval, result.shape, result.dtype)
+    return old_homes.narrow_randint()(_typed(key), minval, maxval, result.shape, result.dtype)
 
 
 def poisson(
@@ -93,7 +93,7 @@ def restore_gamma(ledger: Ledger) -> None:
         scaled = larger * u ** (1 / alpha)
         return jnp.where(scaled == 0, jnp.finfo(scaled.dtype).tiny, scaled)
 
-    ledger.wrap(older.gamma_sampler(), draw)
+    ledger.wrap(old_homes.gamma_sampler(), draw)
 
 
 def restore_bfloat16(ledger: Ledger) -> None:
@@ -108,12 +108,12 @@ def restore_bfloat16(ledger: Ledger) -> None:
         fraction = (random.bits(key, shape, np.uint16) >> 9).astype(dtype) / 128  # 7 bits fit.
         return jnp.maximum(low, fraction * (high - low) + low)
 
-    ledger.wrap(older.uniform_sampler(), draw)
+    ledger.wrap(old_homes.uniform_sampler(), draw)
 
 
 def restore_mapped_rbg(ledger: Ledger) -> None:
     generator = lax.rng_bit_generator_p
-    rules = older.batching_rules(generator)
+    rules = old_homes.batching_rules(generator)
     stock = rules[generator]
 
     def rule(*args: Any, **params: Any) -> Any:

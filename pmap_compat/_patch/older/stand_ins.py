@@ -19,7 +19,7 @@ from jax.interpreters import mlir, partial_eval
 from jax.typing import ArrayLike
 
 from pmap_compat._arrays.leaves import is_output
-from pmap_compat._jax import older
+from pmap_compat._jax import old_homes
 from pmap_compat._map.function import PmapFunction
 from pmap_compat._patch.older import host_callback, pickles, trace_levels
 from pmap_compat._patch.older.positional import PositionalSharding
@@ -117,7 +117,7 @@ def raise_to_shaped(aval: Any, weak_type: bool | None = None) -> Any:
 
 
 def lattice_join(x: Any, y: Any) -> Any:
-    if not older.unexported("jax.core.typematch")(x, y):
+    if not old_homes.unexported("jax.core.typematch")(x, y):
         raise TypeError(f"lattice_join: the types {x} and {y} do not match.")
     return x
 
@@ -175,7 +175,7 @@ def _indexed(method: str) -> Callable[..., jax.Array]:
 
 
 def as_hashable_function(closure: Any) -> Callable[..., Any]:
-    return functools.partial(older.unexported("jax.util.HashableFunction"), closure=closure)
+    return functools.partial(old_homes.unexported("jax.util.HashableFunction"), closure=closure)
 
 
 def split_dict(dct: Mapping[Any, Any], names: Sequence[Any]) -> list[Any]:

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from pmap_compat._jax import older
+from pmap_compat._jax import old_homes
 from pmap_compat._map.trace.body import enclosing_axes
 
 
 def level(trace: Any) -> int:
     """How many transformations are under way, this one included."""
-    return len(older.trace_chain(trace)) - 1
+    return len(old_homes.trace_chain(trace)) - 1
 
 
 class _TopTrace(NamedTuple):
@@ -33,13 +33,13 @@ def find_top_trace(values: Iterable[Any], *, jit_has_a_level: bool = True) -> _T
     `vmap` and `grad` stage nothing, and `pmap` kept the level of its caller. That is why Flax let a
     layer be used inside all three.
     """
-    chain = older.trace_chain()
-    staging = [trace for trace in chain if older.staged_for(trace)]
-    owners = [older.trace_of(x) for x in values if isinstance(x, jax.core.Tracer)]
+    chain = old_homes.trace_chain()
+    staging = [trace for trace in chain if old_homes.staged_for(trace)]
+    owners = [old_homes.trace_of(x) for x in values if isinstance(x, jax.core.Tracer)]
     top = max([chain[0], *staging, *owners], key=level)
     if top is not chain[0] and top not in staging:
         return _TopTrace(level(top), top.main)
-    purposes = [older.staged_for(trace) for trace in staging]
+    purposes = [old_homes.staged_for(trace) for trace in staging]
     # Our pmap stages its body as a `jit` does, and the legacy engine under its own name.
     jits = len(enclosing_axes.get()) if jit_has_a_level else purposes.count("jit")
     return _TopTrace(len(purposes) - purposes.count("pmap") - jits, top)
@@ -50,7 +50,7 @@ class Sublevel(NamedTuple):
 
 
 def cur_sublevel() -> Sublevel:
-    return Sublevel(sum(bool(older.staged_for(trace)) for trace in older.trace_chain()))
+    return Sublevel(sum(bool(old_homes.staged_for(trace)) for trace in old_homes.trace_chain()))
 
 
 class _StackEntry(NamedTuple):
@@ -61,8 +61,8 @@ class _StackEntry(NamedTuple):
 class _ThreadLocalState:
     @property
     def trace_state(self) -> SimpleNamespace:
-        stack = [_StackEntry(n, type(trace)) for n, trace in enumerate(older.trace_chain())]
-        names = older.unexported("jax.core.unsafe_get_axis_names")()
+        stack = [_StackEntry(n, type(trace)) for n, trace in enumerate(old_homes.trace_chain())]
+        names = old_homes.unexported("jax.core.unsafe_get_axis_names")()
         return SimpleNamespace(
             trace_stack=SimpleNamespace(stack=stack), axis_env=list(map(axis_frame, names))
         )

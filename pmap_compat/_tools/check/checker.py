@@ -8,18 +8,14 @@ import itertools
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from pmap_compat._tools.check.analysis.context import Context
-from pmap_compat._tools.check.analysis.module import Module
+from pmap_compat._tools.check.analysis.module import Context, Module
 from pmap_compat._tools.check.findings import Finding, Match, Rule
 from pmap_compat._tools.check.fixing.edits import can_apply, plan
 from pmap_compat._tools.check.rules import RULES
 from pmap_compat._tools.check.suppression import Suppressions
-from pmap_compat._tools.source.documents.document import Document
-from pmap_compat._tools.source.documents.notebook import Notebook
-from pmap_compat._tools.source.documents.python_file import PythonFile
-from pmap_compat._tools.source.documents.storage import is_notebook
-from pmap_compat._tools.source.errors import SourceError
-from pmap_compat._tools.source.text import moved, parse
+from pmap_compat._tools.source.document import Document, PythonFile, is_notebook
+from pmap_compat._tools.source.notebook import Notebook
+from pmap_compat._tools.source.text import SourceError, moved, parse
 
 _ALONE = Context()
 _MOST_PASSES = 20  # one for each level at which fixes lie inside one another

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pmap_compat._tools.check.analysis.module import Module
-from pmap_compat._tools.source.documents.document import Location
+from pmap_compat._tools.source.document import Location
 
 
 @dataclass(frozen=True)

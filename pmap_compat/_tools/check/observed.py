@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 
 from pmap_compat._tools.check.analysis.module import Module
 from pmap_compat._tools.project import UsageError
-from pmap_compat._tools.source.documents import storage
-from pmap_compat._tools.source.errors import SourceError
-from pmap_compat._tools.source.text import LINE_END
-from pmap_compat._tools.source.tree import literal
-from pmap_compat._tools.trace.row_reads import Read
+from pmap_compat._tools.source.document import read_source
+from pmap_compat._tools.source.syntax import literal
+from pmap_compat._tools.source.text import LINE_END, SourceError
+from pmap_compat._tools.trace.reliance import Read
 
 # A row that one of these reads looks the same in a report without columns as one that `[0]` reads.
 _LOOPS = (ast.For, ast.comprehension, ast.Starred, ast.YieldFrom)
@@ -36,7 +35,7 @@ class Observed(NamedTuple):
 
 def load(report: Path) -> Observed:
     try:
-        document = json.loads(storage.read(report))
+        document = json.loads(read_source(report))
         if int(document["version"]) > 1:
             raise UsageError(f"{report} was written by a newer pmap_compat; upgrade this one")
         observed = Observed(defaultdict(list), [f"{report}: {w}" for w in document["warnings"]])

@@ -10,8 +10,7 @@ from pathlib import Path
 from pmap_compat._errors import count
 from pmap_compat._tools.check.findings import Finding
 from pmap_compat._tools.check.scan import CheckResult
-from pmap_compat._tools.check.terminal import write_error, write_line
-from pmap_compat._tools.files import printable
+from pmap_compat._tools.terminal import printable, write_error, write_line
 
 
 def write_text(report: CheckResult) -> None:

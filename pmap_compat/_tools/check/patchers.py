@@ -14,9 +14,9 @@ from pathlib import Path
 from pmap_compat._tools.check import checker
 from pmap_compat._tools.check.analysis.module import Module
 from pmap_compat._tools.files import short_path
-from pmap_compat._tools.source.documents import storage
-from pmap_compat._tools.source.documents.discovery import source_files
-from pmap_compat._tools.source.errors import SourceError
+from pmap_compat._tools.source.discovery import source_files
+from pmap_compat._tools.source.document import read_source
+from pmap_compat._tools.source.text import SourceError
 
 _SWAPPED = rb"(?:pmap|device_put_\w+)"
 _MAY_PATCH = re.compile(rb"fake_pmap|%s[\"']|\.%s[ \t]*=" % (_SWAPPED, _SWAPPED))
@@ -81,7 +81,7 @@ def _imported_words(file: Path) -> set[str]:
 
 def _analyse(file: Path, wanted: re.Pattern[bytes]) -> Module | None:
     try:
-        data = storage.read(file)
+        data = read_source(file)
         return checker.analyse(data) if wanted.search(data) else None
     except SourceError:  # if it is to be checked, the scan reports it
         return None

@@ -10,17 +10,16 @@ from pathlib import Path
 from typing import Literal
 
 from pmap_compat._tools.check import checker, observed
-from pmap_compat._tools.check.analysis.context import Context
+from pmap_compat._tools.check.analysis.module import Context
 from pmap_compat._tools.check.findings import Finding
 from pmap_compat._tools.check.patchers import Patchers
 from pmap_compat._tools.check.rule_choice import RuleChoices
-from pmap_compat._tools.check.terminal import with_progress
-from pmap_compat._tools.source import diff
-from pmap_compat._tools.source.documents import storage
-from pmap_compat._tools.source.documents.discovery import source_files
-from pmap_compat._tools.source.errors import SourceError
+from pmap_compat._tools.source.changes import Change, save_all, unified
+from pmap_compat._tools.source.discovery import source_files
+from pmap_compat._tools.source.document import is_notebook, read_source
 from pmap_compat._tools.source.reexports import Reexports
-from pmap_compat._tools.source.saving import Change, save_all
+from pmap_compat._tools.source.text import SourceError
+from pmap_compat._tools.terminal import with_progress
 
 Action = Literal["check", "fix", "diff"]
 
@@ -59,12 +58,12 @@ def scan(
         report.errors += [(root, reason) for root in roots if not os.path.isfile(root)]
     for real, (path, root, codes) in with_progress(list(files.items()), "file"):
         try:
-            data = storage.read(path)
+            data = read_source(path)
             context = Context(
                 patched=functools.cache(functools.partial(patchers.of, path, root)),
                 in_jax=functools.cache(functools.partial(reexports.in_jax, Path(real).parent)),
             )
-            if run and real in run.by_file and not storage.is_notebook(path):
+            if run and real in run.by_file and not is_notebook(path):
                 context = context._replace(reads=_reads(report, path, data, run.by_file[real]))
             if action == "check":
                 findings = checker.check(path, data, codes, context)
@@ -108,6 +107,6 @@ def _fix(
         report.errors.append((path, str(error)))
         return findings
     if result != data and action == "diff":
-        report.diff += diff.unified(Change(path, data, result))
+        report.diff += unified(Change(path, data, result))
     report.fixed += fixed
     return left

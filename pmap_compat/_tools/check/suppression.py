@@ -9,7 +9,7 @@ import re
 
 from pmap_compat._tools.check.analysis.module import Module
 from pmap_compat._tools.check.findings import Match, Rule
-from pmap_compat._tools.source.tree import end, start
+from pmap_compat._tools.source.syntax import end, start
 
 _COMMENT = re.compile(
     r"#[ \t]*pmap-compat:[ \t]*ignore(?:[ \t]*\[([^\]\r\n]*)\]|(?![ \t]*[\w\[-]))"

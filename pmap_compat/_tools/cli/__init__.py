@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import sys
+import textwrap
 from collections.abc import Sequence
 
 from pmap_compat import __version__
@@ -39,3 +40,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             subparser.set_defaults(execute=command.execute)
     args = parser.parse_args(arguments)
     return args.execute(args)
+
+
+def end_with_example(parser: argparse.ArgumentParser, example: str, note: str = "") -> None:
+    """`example` is a command line, without the leading `pmap-compat`."""
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parts = textwrap.fill(note, 78), f"example:\n  pmap-compat {example}"
+    parser.epilog = "\n\n".join(filter(None, parts))

@@ -12,10 +12,10 @@ from pmap_compat._tools.check import observed, output
 from pmap_compat._tools.check.rule_choice import RuleChoices
 from pmap_compat._tools.check.rules import RULES, codes
 from pmap_compat._tools.check.scan import Action, scan
-from pmap_compat._tools.check.terminal import write_error
-from pmap_compat._tools.cli._help import end_with_example
+from pmap_compat._tools.cli import end_with_example
 from pmap_compat._tools.launch import flags
 from pmap_compat._tools.project import UsageError
+from pmap_compat._tools.terminal import write_error
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -89,11 +89,11 @@ def _check_installed(args: argparse.Namespace) -> int:
         raise UsageError("--installed has no lines to annotate; use --format text or json")
     selected = (_codes(args.select) or frozenset(RULES)) - (_codes(args.ignore) or frozenset())
     # Late, because they import jax.
-    from pmap_compat._tools.check.installed import listing, verdicts
+    from pmap_compat._tools.check.installed import assessment, listing
 
     given = {option.name: getattr(args, option.name, None) for option in flags.PROJECT_OPTIONS}
     version = flags.with_project_settings(given, Path())["written_for"]
-    found = verdicts.judge(args.paths, selected, parse_version(version) if version else None)
+    found = assessment.judge(args.paths, selected, parse_version(version) if version else None)
     if args.paths and not found.packages:
         raise UsageError("found no packages: with --installed, a PATH is a site-packages folder")
     (listing.write_json if args.format == "json" else listing.write_text)(found)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from pmap_compat._tools.cli._program import (
+from pmap_compat._tools.cli._launcher import (
     add_program_arguments,
     baseline_command,
     check_output,

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pmap_compat import __version__, _patch
-from pmap_compat._tools.cli._help import end_with_example
+from pmap_compat._tools.cli import end_with_example
 from pmap_compat._tools.launch import flags
 from pmap_compat._tools.launch.settings import cpu_environment
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pmap_compat._errors import count
-from pmap_compat._tools.cli._program import (
+from pmap_compat._tools.cli._launcher import (
     add_program_arguments,
     baseline_command,
     check_output,
@@ -21,9 +21,8 @@ from pmap_compat._tools.cli._program import (
 )
 from pmap_compat._tools.launch import flags
 from pmap_compat._tools.launch.process import supervise, unwinding_when_stopped
-from pmap_compat._tools.source.diff import unified
-from pmap_compat._tools.source.errors import SourceError
-from pmap_compat._tools.source.saving import save_all
+from pmap_compat._tools.source.changes import save_all, unified
+from pmap_compat._tools.source.text import SourceError
 from pmap_compat._tools.trace import reliance
 
 if TYPE_CHECKING:
@@ -87,7 +86,7 @@ def _migrate(args: argparse.Namespace, cleanup: contextlib.ExitStack) -> Migrati
     # Not at the top: they import NumPy, and `pmap-compat --help` imports this module.
     from pmap_compat._tools.migrate.migration import migrate
     from pmap_compat._tools.migrate.project_files import Project
-    from pmap_compat._tools.migrate.runs import Runner
+    from pmap_compat._tools.migrate.runner import Runner
 
     # The proof is a run on stock JAX, which has no virtual devices.
     args.cpu_devices, args.virtual_devices = args.cpu_devices or args.virtual_devices, None

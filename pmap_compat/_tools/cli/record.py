@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from pmap_compat._errors import count
-from pmap_compat._tools.cli._program import add_program_arguments, baseline_command, say, variables
+from pmap_compat._tools.cli._launcher import add_program_arguments, baseline_command, say, variables
 from pmap_compat._tools.compare.folder import PROGRAM, Folder
 from pmap_compat._tools.compare.model import Limits
 from pmap_compat._tools.compare.task import Task

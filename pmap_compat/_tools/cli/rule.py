@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 
 from pmap_compat._tools.check.rules import RULES, lookup
-from pmap_compat._tools.check.terminal import write_error
-from pmap_compat._tools.cli._help import end_with_example
+from pmap_compat._tools.cli import end_with_example
 from pmap_compat._tools.project import UsageError
+from pmap_compat._tools.terminal import write_error
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

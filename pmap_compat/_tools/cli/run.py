@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 
-from pmap_compat._tools.cli._program import add_program_arguments, check_output, say, variables
+from pmap_compat._tools.cli._launcher import add_program_arguments, check_output, say, variables
 from pmap_compat._tools.launch.process import become, exit_like, supervise
 from pmap_compat._tools.trace.reliance import Report
 from pmap_compat._tools.trace.spool import Spool

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from pmap_compat._equality import equal_elements
 from pmap_compat._tools.compare.model import AUTOMATIC, EXACT, NO_NOISE, Noise, Tolerance
 
 # Rounding may put a value on the other side of a kink, such as ReLU's. A pair of opposite nudges
@@ -69,7 +70,7 @@ def mismatch(
       dtype: The name of the values' own type, if the arrays hold them in a wider one.
       scale: The largest magnitude of the array, if these are only some of its elements.
     """
-    same = _same(expected, actual)
+    same = equal_elements(expected, actual)
     if same.all():
         return None
     noise = noise if tolerance.atol is None else NO_NOISE
@@ -89,10 +90,7 @@ def mismatch(
 
 
 def unequal_row(rows: np.ndarray, tolerance: Tolerance = EXACT) -> tuple[int, Mismatch] | None:
-    """The first row that differs from row 0, and how; None if all are the same.
-
-    Rounding treats all rows alike, so rows that a program keeps equal are equal to the bit.
-    """
+    """The first row that differs from row 0 by more than a tolerance, and how."""
     for number in range(1, len(rows)):
         if found := mismatch(rows[0, ...], rows[number, ...], tolerance):
             return number, found
@@ -168,12 +166,6 @@ def _allowance(
         change = peak(_change(expected, before))
         allowed = np.minimum(allowed, _CHANGE_SHARE * change + _STATE_ULPS * gap * scale)
     return allowed
-
-
-def _same(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-    if old.dtype.kind == "c":
-        return _same(old.real, new.real) & _same(old.imag, new.imag)
-    return np.asarray((old == new) | ((old != old) & (new != new)))
 
 
 def _distance(old: np.ndarray, new: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from types import MappingProxyType
 
 import numpy as np
 
+from pmap_compat._equality import odd_row
 from pmap_compat._tools.compare.comparator import NOISE_MARGIN, epsilon, mismatch, peak, spread
 from pmap_compat._tools.compare.model import (
     LOST,
@@ -137,7 +138,8 @@ def rows_apart(old: Nodes, new: Nodes, state: Mapping[str, Node]) -> Iterator[Di
             # Rows of zeros, or of sums that come to 1, may be equal by chance.
             values = len(np.unique(np.frombuffer(before.data, before.storage)))
             is_kept_equal = values > 2 or (origin and origin.equal_rows)
-            if is_kept_equal and (now.summary or _differ_in_value(now)):
+            # Bits that differ may be equal values, such as -0.0 and 0.0.
+            if is_kept_equal and (now.summary or odd_row(elements(now).reshape(now.shape))):
                 yield Difference(node.path, "values", ROWS_APART)
 
 
@@ -192,12 +194,6 @@ def _glance(node: Node) -> np.ndarray:
     assert node.array is not None
     values = elements(node.array)
     return values[:: max(1, len(values) // _GLANCE)]
-
-
-def _differ_in_value(array: StoredArray) -> bool:
-    """Unlike their bits, the values of -0.0 and 0.0 are equal, and so are those of two NaNs."""
-    rows = elements(array).reshape(array.shape[0], -1)
-    return not np.array_equal(rows, np.broadcast_to(rows[0], rows.shape), equal_nan=True)
 
 
 def _compare_forms(old: Node, new: Node) -> Difference | None:

@@ -28,14 +28,14 @@ def pack(
     count = len(values) if values.ndim and values.size else 1
     rows = np.ascontiguousarray(values).reshape(count, -1)
     bits = rows.view(f"u{min(rows.itemsize, 8)}")
-    odd_row = next((i for i in range(1, count) if not np.array_equal(bits[i], bits[0])), 0)
-    equal_rows = count > 1 and not odd_row
+    other_row = next((i for i in range(1, count) if not np.array_equal(bits[i], bits[0])), 0)
+    equal_rows = count > 1 and not other_row
     copies = count if equal_rows else 1
     is_large = max_elements is not None and values.size // copies > max_elements
     if like is not None and like.shape == values.shape:
         is_large = like.summary is not None
         copies = like.copies if is_large else copies
-    flat = rows[odd_row] if copies > 1 else rows.reshape(-1)
+    flat = rows[other_row] if copies > 1 else rows.reshape(-1)
     data = (flat[sample_positions(flat.size)] if is_large else flat).tobytes()
     summary = _summarize(flat) if is_large else None
     return StoredArray(values.shape, values.dtype.str, data, copies, summary, equal_rows)

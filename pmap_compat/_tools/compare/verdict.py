@@ -12,7 +12,7 @@ from pmap_compat._tools.compare import diagnosis, environment
 from pmap_compat._tools.compare.comparison import Comparison, Divergence
 from pmap_compat._tools.compare.model import Recording
 from pmap_compat._tools.compare.nodes import Difference
-from pmap_compat._tools.files import printable
+from pmap_compat._tools.terminal import printable
 
 _MOST_LISTED = 5
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import pmap_compat
 from pmap_compat._import_hook import after_import
-from pmap_compat._tools.launch.hint import hint_at_exit
+from pmap_compat._tools.launch.exit_hint import hint_at_exit
 from pmap_compat._tools.launch.settings import Settings
 from pmap_compat._tools.trace.spool import Spool
 

@@ -10,11 +10,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import numpy as np
 
 from pmap_compat import _events
+from pmap_compat._equality import odd_row
 from pmap_compat._observers import Map
-from pmap_compat._tools.compare.comparator import unequal_row
 from pmap_compat._tools.migrate import traced_call, whole_batch
 from pmap_compat._tools.migrate.facts import INNER, TRACED, Signature, WholeBatch
 from pmap_compat._tools.migrate.results import MovedCall, Results, undonated
@@ -162,4 +161,4 @@ def _verdict(trace: _JudgedTrace) -> WholeBatch | None:
 
 def _differing(leaves: list[Any]) -> list[int]:
     found = (to_host(leaf) for leaf in leaves)
-    return [i for i, x in enumerate(found) if x and np.ndim(x[1]) and unequal_row(x[1])]
+    return [i for i, x in enumerate(found) if x and odd_row(x[1])]

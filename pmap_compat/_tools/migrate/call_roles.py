@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from pmap_compat._equality import odd_row
 from pmap_compat._jax.types import Jaxpr
 from pmap_compat._map.trace.body import Body
 from pmap_compat._map.trace.traces import RowCall
-from pmap_compat._tools.compare.comparator import unequal_row
 from pmap_compat._tools.migrate import axes, whole_batch
 from pmap_compat._tools.migrate.axes import BATCH, REPLICATED, ROWS
 from pmap_compat._tools.migrate.facts import Signature
@@ -73,7 +73,7 @@ class CallRoles:
         if leaf.axis or leaf.is_keyword or self._signature.has_inner_maps:
             return True
         _, rows = to_host(self._row.arguments.leaves[i]) or ("", np.zeros(1))
-        mine = np.array([bool(unequal_row(rows)), zlib.crc32(rows[:1].tobytes())], np.uint32)
+        mine = np.array([bool(odd_row(rows)), zlib.crc32(rows[:1].tobytes())], np.uint32)
         every = multihost_utils.process_allgather(mine) if self._spans_processes else mine[None]
         return bool(every[:, 0].any() or (every != every[0]).any())
 

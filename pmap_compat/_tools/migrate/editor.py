@@ -9,10 +9,10 @@ import tokenize
 from collections.abc import Sequence
 from typing import Any
 
-from pmap_compat._tools.check.fixing import statements
 from pmap_compat._tools.migrate.project_files import File
+from pmap_compat._tools.source import statements
+from pmap_compat._tools.source.syntax import start
 from pmap_compat._tools.source.text import LINE_END, Edit
-from pmap_compat._tools.source.tree import start
 
 _ATOMS = (
     *(ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.Constant, ast.Tuple, ast.List),
@@ -166,7 +166,10 @@ class Editor:
             targets = [*map(self._spelled, getattr(statement, "targets", ()))]
             if isinstance(statement, ast.Assign) and targets == [self._spelled(statement.value)]:
                 self._removed.add(statement)
-        removals = [statements.remove(self.file, x, self._removed) for x in self._removed]
+        removals = [
+            statements.remove(self.file.text, self.file.tree, x, self._removed)
+            for x in self._removed
+        ]
         kept: list[Edit] = []
         # At one offset, an insertion comes first, and of two cuts the longer one.
         pending = [*self._edits, *removals, *self._import_edits()]
@@ -189,7 +192,8 @@ class Editor:
             return []
         if not (anchors := self._anchors()):
             return [
-                statements.insert_at_top(self.file, x) for x in (*others, *ours, *self.settings)
+                statements.insert_at_top(self.file.text, self.file.tree, x)
+                for x in (*others, *ours, *self.settings)
             ]
         edits = []
         for anchor in anchors:

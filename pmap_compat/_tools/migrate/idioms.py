@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from pmap_compat._tools.migrate.facts import Facts, is_array
 from pmap_compat._tools.migrate.project_files import Project
-from pmap_compat._tools.source.tree import Function, argument, is_none, literal
+from pmap_compat._tools.source.syntax import Function, argument, is_none, literal
 
 COPIES = "copies"  # a row for each device, all equal to the operand
 SPLIT = "split"  # the operand's first axis, cut into a row for each device
@@ -33,6 +33,8 @@ _CASTS = {*TO_HOST, "jax.block_until_ready", "jax.numpy.asarray", "jax.numpy.arr
 _ELEMENTWISE = {"abs", "array", "copy", "exp", "log", "ones_like", "sqrt", "square", "zeros_like"}
 _HARMLESS_CALLS = {"len", "range", "list", "tuple", "int", "numpy.shape", "jax.numpy.shape"}
 _HARMLESS_CALLS |= {f"jax.{a}{b}" for a in ("", "local_") for b in ("devices", "device_count")}
+_NAMES = ast.Name, ast.Tuple, ast.Starred
+_WITH_EFFECTS = ast.NamedExpr, ast.Yield, ast.Await
 
 
 class Idiom(NamedTuple):
@@ -91,19 +93,17 @@ class Idioms:
     def _form(self, node: ast.AST) -> Idiom | None:
         if isinstance(node, ast.Subscript):
             items = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-            is_row = _is_number(items[0]) and all(ast.unparse(x) in ("...", ":") for x in items[1:])
-            return (
-                Idiom(FIRST, (node.value,)) if is_row and self._facts.is_bare(node.value) else None
-            )
+            is_row = _is_number(items[0]) and _take_everything(items[1:])
+            is_row = is_row and self._facts.is_bare(node.value)
+            return Idiom(FIRST, (node.value,)) if is_row else None
         if isinstance(node, ast.BinOp) and not isinstance(node.op, ast.MatMult):
             return self._elementwise([node.left, node.right])
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
             return self._elementwise([node.operand])
-        if not isinstance(node, ast.Call):
-            return None
-        is_reshape = getattr(node.func, "attr", None) == "reshape" and not self._array_function(
-            node
-        )
+        return self._of_call(node) if isinstance(node, ast.Call) else None
+
+    def _of_call(self, node: ast.Call) -> Idiom | None:
+        is_reshape = getattr(node.func, "attr", "") == "reshape" and not self._array_function(node)
         if not is_reshape and any(isinstance(x, ast.Starred) for x in node.args):
             return None
         if (function := self._function(node.func)) is not None:
@@ -191,13 +191,10 @@ class Idioms:
         if isinstance(node, ast.Subscript):
             first, *rest = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
             is_new = is_none(first) or self._project.dotted(first).endswith(".newaxis")
-            return (
-                node.value if is_new and all(ast.unparse(x) in ("...", ":") for x in rest) else None
-            )
-        is_expansion = self._array_function(node) == "expand_dims" and node.args
-        return (
-            node.args[0] if is_expansion and literal(argument(node, 1, "axis"), int) == 0 else None
-        )
+            return node.value if is_new and _take_everything(rest) else None
+        if self._array_function(node) != "expand_dims" or not node.args:
+            return None
+        return node.args[0] if literal(argument(node, 1, "axis"), int) == 0 else None
 
     def _elementwise(self, sides: list[ast.expr]) -> Idiom | None:
         entries = {side: self._facts.seen.get(side, set()) for side in sides}
@@ -223,11 +220,9 @@ class Idioms:
         if (idiom := self._helper(function)) is None:
             return None
         is_method = isinstance(self._project.parent(function), ast.ClassDef)
-        is_bound = (
-            is_method and isinstance(call.func, ast.Attribute) and not function.decorator_list
-        )
-        values = [call.func.value, *call.args] if is_bound else call.args  # type: ignore[attr-defined]
-        given: dict[Any, Any] = dict(zip(_parameters(function), values))
+        is_bound = is_method and not function.decorator_list
+        owner = [call.func.value] if is_bound and isinstance(call.func, ast.Attribute) else []
+        given: dict[Any, Any] = dict(zip(_parameters(function), [*owner, *call.args]))
         given |= {keyword.arg: keyword.value for keyword in call.keywords}
         operands = tuple(given.pop(name, None) for name in idiom.operands)
         # The shapes cannot tell whether the other arguments are the same for every row.
@@ -276,27 +271,27 @@ class Idioms:
                 return None
         result = resolve(last.value) if isinstance(last, ast.Return) else None
         if result and result.kind == SAME:  # It stays, so nothing else in it may read the operands.
-            names = [x for x in _below(function) if isinstance(x, ast.Name) and x not in chain]
-            reads = (x for x in names if x.id in result.operands and isinstance(x.ctx, ast.Load))
-            scopes = self._project.home(function).scopes
-            own = [x for x in reads if scopes.owner(x.id, x) is function]
-            if has_asides or any(
-                getattr(self._project.parent(x), "attr", "") != "dtype" for x in own
-            ):
+            others = (x for x in _below(function) if x not in chain)
+            if has_asides or any(self._reads(x, result.operands, function) for x in others):
                 return None
         return result
+
+    def _reads(self, node: ast.AST, parameters: Sequence[str], function: ast.AST) -> bool:
+        """Whether `node` is one of them, and more than its dtype is read."""
+        if not (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)):
+            return False
+        return (
+            node.id in parameters
+            and self._project.home(function).scopes.owner(node.id, node) is function
+            and getattr(self._project.parent(node), "attr", "") != "dtype"
+        )
 
     def _is_harmless(self, node: ast.AST) -> bool:
         """Whether leaving it out loses nothing but its value."""
         calls = (x.func for x in ast.walk(node) if isinstance(x, ast.Call))
         names = (self._project.dotted(x) or getattr(x, "id", "") for x in calls)
-        has_effects = any(
-            isinstance(x, (ast.NamedExpr, ast.Yield, ast.Await)) for x in ast.walk(node)
-        )
+        has_effects = any(isinstance(x, _WITH_EFFECTS) for x in ast.walk(node))
         return not has_effects and all(name in _HARMLESS_CALLS for name in names)
-
-
-_NAMES = ast.Name, ast.Tuple, ast.Starred
 
 
 def is_filled(project: Project, node: Any) -> bool:
@@ -317,10 +312,9 @@ def without_first_size(project: Project, shape: ast.expr) -> str | None:
         ending = "," * (len(rest) == 1)
         return None if isinstance(first, ast.Starred) else f"({', '.join(map(text, rest))}{ending})"
     if isinstance(shape, ast.BinOp):
-        is_prefix = (
-            isinstance(shape.op, ast.Add) and without_first_size(project, shape.left) == "()"
-        )
-        return text(shape.right) if is_prefix and isinstance(shape.left, ast.Tuple) else None
+        is_sum = isinstance(shape.op, ast.Add) and isinstance(shape.left, ast.Tuple)
+        is_prefixed = is_sum and without_first_size(project, shape.left) == "()"
+        return text(shape.right) if is_prefixed else None
     return "()"
 
 
@@ -340,6 +334,10 @@ def _composed(outer: Idiom, inner: list[Idiom | None]) -> Idiom | None:
 def _is_number(node: ast.AST) -> bool:
     is_negative = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub)
     return literal(node.operand if is_negative else node, int) is not None  # type: ignore[attr-defined]
+
+
+def _take_everything(indices: Sequence[ast.AST]) -> bool:
+    return all(ast.unparse(index) in ("...", ":") for index in indices)
 
 
 def _is_docstring(node: ast.AST) -> bool:

@@ -12,9 +12,9 @@ from pmap_compat._tools.migrate.helper import JIT, SHARD_MAP
 from pmap_compat._tools.migrate.project_files import Project
 from pmap_compat._tools.migrate.proof import Proof, has_only_nan, prove, unsteady_parts
 from pmap_compat._tools.migrate.rewrite import Rewrite, Rewriter
-from pmap_compat._tools.migrate.runs import Run, Runner
+from pmap_compat._tools.migrate.runner import Run, Runner
 from pmap_compat._tools.migrate.solution import Solution
-from pmap_compat._tools.source.errors import SourceError
+from pmap_compat._tools.source.text import SourceError
 
 _NO_MAPS = "the program called no pmapped function"
 _NOT_REPEATABLE = (

@@ -18,24 +18,24 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from pmap_compat import _events, _jax
+from pmap_compat._equality import odd_row
 from pmap_compat._errors import UnsupportedJaxError
 from pmap_compat._map.trace import contents
 from pmap_compat._map.trace.body import Body
 from pmap_compat._observers import Map
-from pmap_compat._tools.compare.comparator import unequal_row
 from pmap_compat._tools.files import short_path
 from pmap_compat._tools.migrate import definition, plans, traced_call
 from pmap_compat._tools.migrate.axes import BATCH, REPLICATED
 from pmap_compat._tools.migrate.call_roles import CallRoles
 from pmap_compat._tools.migrate.facts import Mapped, WholeBatch
 from pmap_compat._tools.migrate.helper import JIT, SHARD_MAP
-from pmap_compat._tools.migrate.plan import MigrationPlan
+from pmap_compat._tools.migrate.plans import MigrationPlan
 from pmap_compat._tools.migrate.project_files import File
 from pmap_compat._tools.migrate.proof import has_only_nan
 from pmap_compat._tools.migrate.results import MovedCall, on_host, undonated
 from pmap_compat._tools.migrate.summary import WHY_JIT, grouped
-from pmap_compat._tools.source.errors import SourceError
 from pmap_compat._tools.source.reexports import Reexports
+from pmap_compat._tools.source.text import SourceError
 from pmap_compat._tools.trace.identity import map_of
 from pmap_compat._tools.trace.reading import is_key
 
@@ -261,7 +261,7 @@ class _Planner:
         names = ["".join(leaf.name([], False)) for leaf in outputs]
         for i, ((dtype, old), (new_dtype, new)) in enumerate(zip(on_host(self._result), values)):
             if roles[i] == REPLICATED and outputs[i].axis == 0:
-                if unequal_row(old):
+                if odd_row(old):
                     return f"{names[i]} lost its axis, but its rows differ"
                 old = old[0, ...]
             if (dtype, old.size) != (new_dtype, new.size):

@@ -10,14 +10,11 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
-from pmap_compat._tools.check.analysis.context import Context
-from pmap_compat._tools.check.analysis.module import Module
-from pmap_compat._tools.source.documents import storage
-from pmap_compat._tools.source.documents.discovery import source_files
-from pmap_compat._tools.source.documents.python_file import PythonFile
-from pmap_compat._tools.source.errors import SourceError
+from pmap_compat._tools.check.analysis.module import Context, Module
+from pmap_compat._tools.source.discovery import source_files
+from pmap_compat._tools.source.document import PythonFile, is_notebook, read_source
 from pmap_compat._tools.source.reexports import Reexports
-from pmap_compat._tools.source.text import parse
+from pmap_compat._tools.source.text import SourceError, parse
 
 LIBRARIES = "jax.", "flax.", "numpy."  # the beginnings of names that are not the project's
 
@@ -46,9 +43,9 @@ class Project:
         self.sources: dict[str, bytes] = {}
         for path in paths:
             is_own = Path(os.path.realpath(path)).is_relative_to(root)
-            if is_own and not storage.is_notebook(path):
+            if is_own and not is_notebook(path):
                 with contextlib.suppress(SourceError):  # The program cannot import it either.
-                    self.sources[path.relative_to(root).as_posix()] = storage.read(path)
+                    self.sources[path.relative_to(root).as_posix()] = read_source(path)
         self.files: dict[str, File] = {}  # those of the program
         self.importers: dict[str, File] = {}  # others, such as its tests, that import from those
         self._homes: dict[ast.AST, File] = {}

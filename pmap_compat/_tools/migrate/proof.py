@@ -10,8 +10,8 @@ import numpy as np
 
 from pmap_compat._errors import count
 from pmap_compat._tools.compare.comparator import mismatch
-from pmap_compat._tools.migrate.outputs import differing_lines, is_same_file, steady
-from pmap_compat._tools.migrate.runs import Kept, Result, Run
+from pmap_compat._tools.migrate.printed_and_saved import differing_lines, is_same_file, steady
+from pmap_compat._tools.migrate.runner import Kept, Result, Run
 
 _LOG_LINES = 12
 

@@ -14,14 +14,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from pmap_compat._equality import odd_row
 from pmap_compat._observers import Map
 from pmap_compat._tools.compare.capture import capture_arguments
-from pmap_compat._tools.compare.comparator import TRIALS, unequal_row
+from pmap_compat._tools.compare.comparator import TRIALS
 from pmap_compat._tools.compare.model import AUTOMATIC, Exchange, Node, Nodes, Noise
 from pmap_compat._tools.compare.nodes import differences, state_of
 from pmap_compat._tools.compare.packing import pack
 from pmap_compat._tools.compare.rerun import Rerunner
-from pmap_compat._tools.migrate.runs import Judged, stored_array
+from pmap_compat._tools.migrate.runner import Judged, stored_array
 from pmap_compat._tools.migrate.watcher import Process
 from pmap_compat._tools.trace.reading import is_global, is_key, to_host
 from pmap_compat._tools.trace.spool import Spool
@@ -101,7 +102,7 @@ class Results:
         is_early = number <= self._process.settings["calls"] or not number & (number - 1)
         most, leaves, wholes = _FINE if is_early else _COARSE, [], []
         for i, (path, (dtype, whole)) in enumerate(zip(paths, values)):
-            equal_rows = whole.ndim > 0 and not unequal_row(whole)
+            equal_rows = whole.ndim > 0 and not odd_row(whole)
             kept = whole[tuple(slice(None, None, -(-n // most) or 1) for n in whole.shape)]
             verdict = verdicts[i] if verdicts else None
             leaves.append([path, dtype, whole.shape, equal_rows, self._attach(kept), verdict])

@@ -18,10 +18,9 @@ from pmap_compat._tools.migrate.plain_jit import JIT_KEYWORDS, PMAPS, REDUCTIONS
 from pmap_compat._tools.migrate.project_files import File, Project
 from pmap_compat._tools.migrate.solution import Solution
 from pmap_compat._tools.migrate.value_uses import Use
-from pmap_compat._tools.source.errors import SourceError
-from pmap_compat._tools.source.saving import Change
-from pmap_compat._tools.source.text import Edit
-from pmap_compat._tools.source.tree import start
+from pmap_compat._tools.source.changes import Change
+from pmap_compat._tools.source.syntax import start
+from pmap_compat._tools.source.text import Edit, SourceError
 from pmap_compat._tools.trace.flow import Token
 
 # The helper's function that does what each of these did, leading axis and all.
@@ -73,6 +72,7 @@ class Rewriter:
         self._edited: dict[ast.AST, set[Token]] = {}
 
     def rewrite(self, old_defaults: list[str]) -> Rewrite:
+        dead: list[ast.FunctionDef] = []
         if solution := self._solution:
             for node, (idiom, leaves) in solution.classes.makers.items():
                 self._edit_maker(solution, node, idiom, leaves)
@@ -84,12 +84,8 @@ class Rewriter:
                     self._to_jit(site)
                 else:
                     self._give_axes(solution, site)
-        dead = (
-            tidy.dead_helpers(self._project, solution.classes.idioms, self._done)
-            if solution
-            else []
-        )
-        self._done.update(node for function in dead for node in ast.walk(function))
+            dead = tidy.dead_helpers(self._project, solution.classes.idioms, self._done)
+            self._done.update(node for function in dead for node in ast.walk(function))
         for editor in self._editors.values():
             self._swap_names(editor)
         self._set_defaults(old_defaults)

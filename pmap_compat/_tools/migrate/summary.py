@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 from pmap_compat._errors import count
-from pmap_compat._tools.files import printable
 from pmap_compat._tools.migrate.axes import BATCH, REPLICATED, ROWS
 from pmap_compat._tools.migrate.classes import Reason, is_own_site
 from pmap_compat._tools.migrate.facts import Mapped
@@ -16,7 +15,8 @@ from pmap_compat._tools.migrate.helper import JIT
 from pmap_compat._tools.migrate.migration import Migration
 from pmap_compat._tools.migrate.rewrite import Rewrite
 from pmap_compat._tools.migrate.solution import Solution
-from pmap_compat._tools.source.diff import unified
+from pmap_compat._tools.source.changes import unified
+from pmap_compat._tools.terminal import printable
 from pmap_compat._tools.trace.flow import Token
 
 WHY_JIT = "its body provably gives the same results on the whole batch"

@@ -10,12 +10,12 @@ from typing import Any
 
 from pmap_compat._tools.check.analysis.module import Module
 from pmap_compat._tools.check.checker import analyse
-from pmap_compat._tools.check.fixing import statements
-from pmap_compat._tools.check.fixing.from_imports import reimport
 from pmap_compat._tools.migrate.idioms import Idioms
 from pmap_compat._tools.migrate.project_files import LIBRARIES, File, Project
-from pmap_compat._tools.source.documents.python_file import PythonFile
+from pmap_compat._tools.source import statements
+from pmap_compat._tools.source.document import PythonFile
 from pmap_compat._tools.source.scopes import bound_name
+from pmap_compat._tools.source.statements import reimport
 from pmap_compat._tools.source.text import Edit
 
 _LEGACY_NAMES = {"jax.pmap", "jax.device_put_replicated", "jax.device_put_sharded"}
@@ -107,7 +107,9 @@ def _unused_imports(
     }
     for statement, aliases in going.items():
         if statement in whole:
-            yield _with_its_gap(new, statements.remove(new, statement, whole), len(whole) == 1)
+            yield _with_its_gap(
+                new, statements.remove(new.text, new.tree, statement, whole), len(whole) == 1
+            )
         elif len(aliases) < len(statement.names):
             yield from reimport(new.text, statement, aliases)
         elif any(f".{new.names.imported(x)}".endswith(f".{y}") for x in aliases for y in gone):

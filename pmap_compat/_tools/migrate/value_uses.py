@@ -10,7 +10,7 @@ from typing import Any
 from pmap_compat._tools.migrate.facts import Facts, is_array
 from pmap_compat._tools.migrate.idioms import FIRST, SAME, TREE_MAPS, Idioms
 from pmap_compat._tools.migrate.project_files import Project
-from pmap_compat._tools.source.tree import Function
+from pmap_compat._tools.source.syntax import Function
 from pmap_compat._tools.trace.flow import PADDING_WRAPPER, RECORD_CLASS
 
 GET_METRICS = "flax.training.common_utils.get_metrics"

@@ -46,6 +46,8 @@ _LINEAR_OPERANDS = {
     "dynamic_update_slice": slice(2),
     **dict.fromkeys(("gather", "dynamic_slice", "select_and_scatter_add"), slice(1)),
 }
+_NOT_LINEAR = "each device changes its partial result before that is summed"
+_SCALED = "the result would be scaled otherwise on the whole batch"
 
 
 class _Value(NamedTuple):
@@ -163,11 +165,7 @@ class _BatchAnalysis:
         try:
             return _Value(kind, self._scale(one, operands, kind == PARTIAL))
         except ArithmeticError:
-            if PARTIAL in kinds:
-                raise obstacle(
-                    "each device changes its partial result before that is summed"
-                ) from None
-            raise obstacle("the result would be scaled otherwise on the whole batch") from None
+            raise obstacle(_NOT_LINEAR if PARTIAL in kinds else _SCALED) from None
 
     def _as_partial(self, value: _Value) -> _Value:
         if value.kind != SHARED or value.scale is None:
@@ -230,15 +228,15 @@ class _BatchAnalysis:
 
 
 def _grown_axes(local: Any, whole: Any) -> list[int]:
-    return [
-        i for i, sizes in enumerate(zip(local.aval.shape, whole.aval.shape)) if len({*sizes}) > 1
-    ]
+    sizes = zip(local.aval.shape, whole.aval.shape)
+    return [axis for axis, (before, after) in enumerate(sizes) if before != after]
 
 
 def _dtype(atom: Any) -> np.dtype:
     dtype = atom.aval.dtype
-    is_narrow_float = isinstance(dtype, np.dtype) and "float" in dtype.name  # as bfloat16 is
-    return np.dtype("f" if is_narrow_float else dtype if isinstance(dtype, np.dtype) else "u4")
+    if not isinstance(dtype, np.dtype):  # a key
+        return np.dtype("u4")
+    return np.dtype("f") if "float" in dtype.name else dtype  # NumPy does not know bfloat16 for one
 
 
 def _is_one(scale: float | None) -> bool:

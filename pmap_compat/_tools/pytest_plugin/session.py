@@ -14,8 +14,8 @@ from pmap_compat._tools.launch import flags
 from pmap_compat._tools.launch.activate import activate
 from pmap_compat._tools.launch.settings import Settings, cpu_environment, exported
 from pmap_compat._tools.project import UsageError
-from pmap_compat._tools.pytest_plugin.hints import HintPlugin
 from pmap_compat._tools.pytest_plugin.report import ReportPlugin, report_destination
+from pmap_compat._tools.pytest_plugin.session_hints import HintPlugin
 
 
 def start(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from pmap_compat._tools.source.memo import Follower, followed
 from pmap_compat._tools.source.scopes import Scopes, bound_name
-from pmap_compat._tools.source.tree import Tree, is_none, literal
+from pmap_compat._tools.source.syntax import Tree, is_none, literal
 
 
 class Reference(NamedTuple):

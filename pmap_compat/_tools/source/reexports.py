@@ -6,13 +6,11 @@ import functools
 import os
 from pathlib import Path
 
-from pmap_compat._tools.source.documents import storage
-from pmap_compat._tools.source.documents.python_file import PythonFile
-from pmap_compat._tools.source.errors import SourceError
+from pmap_compat._tools.source.document import PythonFile, read_source
 from pmap_compat._tools.source.names import Names, is_jax
 from pmap_compat._tools.source.scopes import Scopes
-from pmap_compat._tools.source.text import parse
-from pmap_compat._tools.source.tree import Tree
+from pmap_compat._tools.source.syntax import Tree
+from pmap_compat._tools.source.text import SourceError, parse
 
 
 class Reexports:
@@ -62,7 +60,7 @@ def _is_module(path: Path) -> bool:
 
 def _exports(file: Path) -> tuple[dict[str, str], list[str]]:
     try:
-        tree = Tree(parse(PythonFile(storage.read(file)).text.code))
+        tree = Tree(parse(PythonFile(read_source(file)).text.code))
     except SourceError:  # There is no such module, or the scan reports its fault.
         return {}, []
     names = Names(tree, Scopes(tree))

@@ -127,7 +127,7 @@ def _factory(name: str, notify: tap.Notify, original: Callable[..., Any]) -> Cal
             return functools.partial(factory, **options)
         if not _is_called_by_program():
             return made
-        return _Transformed(made, Map(fun, {"transformation": name}, _observers.caller()), notify)
+        return _OuterFunction(made, Map(fun, {"transformation": name}, _observers.caller()), notify)
 
     return factory
 
@@ -143,7 +143,7 @@ def _caller(name: str, notify: tap.Notify, original: Callable[..., Any]) -> Call
     return call
 
 
-class _Transformed(tap.Transformed):
+class _OuterFunction(tap.Transformed):
     def _stage(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         tracing = Map(self._map.fun, {"transformation": name}, self._map.site)
         return tap.Stage(self._notify(tracing, method, args, kwargs), self._map, self._notify)

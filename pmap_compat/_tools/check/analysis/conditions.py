@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from pmap_compat._older import Version, format_version
 from pmap_compat._tools.source.names import Names, is_jax
-from pmap_compat._tools.source.tree import Function, Tree, is_none, literal, start
+from pmap_compat._tools.source.syntax import Function, Tree, is_none, literal, start
 
 _ORDERS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Lt: operator.lt,

@@ -11,7 +11,7 @@ from pmap_compat import _older
 from pmap_compat._tools.check.analysis.origins import PARTIAL
 from pmap_compat._tools.source.names import Names, is_jax
 from pmap_compat._tools.source.scopes import Scopes, bound_name
-from pmap_compat._tools.source.tree import Tree, argument, literal
+from pmap_compat._tools.source.syntax import Tree, argument, literal
 
 CONFIGS = ("jax.config", "jax.config.config", "jax._src.config", "jax._src.config.config")
 _TAKE_AN_OPTION = [f"{config}.{way}" for config in CONFIGS for way in ("update", "read", "_read")]

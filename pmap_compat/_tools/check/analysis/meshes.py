@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from pmap_compat._tools.source.names import Names, element
-from pmap_compat._tools.source.tree import argument, is_none, literal
+from pmap_compat._tools.source.syntax import argument, is_none, literal
 
 NAMED_SHARDING = frozenset({"jax.sharding.NamedSharding", "jax.NamedSharding"})
 _SPECS = frozenset({"jax.sharding.PartitionSpec", "jax.P"})

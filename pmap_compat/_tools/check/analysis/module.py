@@ -4,21 +4,34 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
+from typing import NamedTuple
 
-from pmap_compat._older import Entry
+from pmap_compat._older import Entry, Version
+from pmap_compat._older.versions import NEWEST
 from pmap_compat._tools.check.analysis.conditions import Condition, Conditions, Guards
-from pmap_compat._tools.check.analysis.context import Context
 from pmap_compat._tools.check.analysis.jax_uses import JaxUse, entry_for, uses
 from pmap_compat._tools.check.analysis.origins import Flow
 from pmap_compat._tools.check.analysis.pmaps import Pmaps
 from pmap_compat._tools.source.names import Names, Reference
 from pmap_compat._tools.source.scopes import Scopes
+from pmap_compat._tools.source.syntax import Tree, literal
 from pmap_compat._tools.source.text import Text
-from pmap_compat._tools.source.tree import Tree, literal
 
 _PATCHERS = frozenset({"patch", "object", "setattr"})
+
+
+class Context(NamedTuple):
+    version: Version = NEWEST  # of the JAX that the file is to run on
+    # The attributes of jax that other files replace for this one, each with such a file.
+    patched: Callable[[], Mapping[str, str]] = dict
+    # JAX's own name for a dotted name that another file passes on.
+    in_jax: Callable[[str], str | None] = lambda name: None
+    # The offsets just past the expressions at which a run read a row of a pmap's result.
+    reads: frozenset[int] = frozenset()
+    # Whether magics or other modules may use an import that looks unused.
+    is_exporting: bool = False
 
 
 class Module:

@@ -9,7 +9,7 @@ from functools import cached_property
 from pmap_compat._tools.source.memo import Follower, followed
 from pmap_compat._tools.source.names import Names
 from pmap_compat._tools.source.scopes import Scopes
-from pmap_compat._tools.source.tree import Function, Tree, argument, is_none
+from pmap_compat._tools.source.syntax import Function, Tree, argument, is_none
 
 PARTIAL = frozenset({"functools.partial", "jax.tree_util.Partial"})
 _MOST_SOURCES = 32  # keeps the scan linear

@@ -11,7 +11,7 @@ from pmap_compat._tools.check.analysis.origins import PARTIAL, Flow
 from pmap_compat._tools.source.memo import Follower, followed
 from pmap_compat._tools.source.names import Names
 from pmap_compat._tools.source.scopes import Scopes
-from pmap_compat._tools.source.tree import Function, Tree, argument
+from pmap_compat._tools.source.syntax import Function, Tree, argument
 
 # These call jax.pmap themselves. Given options alone, they return a decorator.
 LIBRARY_PMAPS = frozenset({"equinox.filter_pmap", "flax.nnx.pmap", "flax.experimental.nnx.pmap"})

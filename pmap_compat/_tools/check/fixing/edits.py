@@ -10,11 +10,11 @@ from collections.abc import Iterable
 
 from pmap_compat._tools.check.analysis.module import Module
 from pmap_compat._tools.check.findings import Fix, Reimport, Remove, Respell, UseOurs
-from pmap_compat._tools.check.fixing import statements
-from pmap_compat._tools.check.fixing.from_imports import Import, reimport
 from pmap_compat._tools.check.fixing.package_import import PackageImport
+from pmap_compat._tools.source import statements
+from pmap_compat._tools.source.statements import Import, reimport
+from pmap_compat._tools.source.syntax import end, start
 from pmap_compat._tools.source.text import Edit
-from pmap_compat._tools.source.tree import end, start
 
 _ECHO = re.compile(r"[\s)]*=")
 
@@ -82,7 +82,9 @@ def plan(module: Module, fixes: Iterable[Fix]) -> list[Edit]:
             removed.add(statement)
         else:
             edits += reimport(text, statement, targets)
-    edits += [statements.remove(module, statement, removed) for statement in removed]
+    edits += [
+        statements.remove(module.text, module.tree, statement, removed) for statement in removed
+    ]
     return sorted(edits, key=lambda edit: edit[:2])
 
 

@@ -8,10 +8,10 @@ from collections import Counter
 
 from pmap_compat._tools.check.analysis.module import Module
 from pmap_compat._tools.check.findings import UseOurs
-from pmap_compat._tools.check.fixing.statements import insert_after, insert_at_top
 from pmap_compat._tools.source.scopes import bound_name
+from pmap_compat._tools.source.statements import insert_after, insert_at_top
+from pmap_compat._tools.source.syntax import end, start
 from pmap_compat._tools.source.text import Edit
-from pmap_compat._tools.source.tree import end, start
 
 PACKAGE = "pmap_compat"
 
@@ -58,7 +58,9 @@ class PackageImport:
         for anchor, name in self._added:
             spelled = PACKAGE if name == PACKAGE else f"{PACKAGE} as {name}"
             if anchor is None:
-                edits.append(insert_at_top(self._module, f"import {spelled}"))
+                edits.append(
+                    insert_at_top(self._module.text, self._module.tree, f"import {spelled}")
+                )
             elif drop_unused and name == PACKAGE and (alias := self._left_unused(anchor)):
                 edits.append(Edit(text.start(alias), text.end(alias), spelled))
             else:

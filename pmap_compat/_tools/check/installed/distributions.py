@@ -13,7 +13,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from pmap_compat._tools.source.documents.discovery import source_files
+from pmap_compat._tools.source.discovery import source_files
 
 _TEST = re.compile(r"(^|/)(tests/|test_(?!util)[^/]*$|conftest\.py$)|_test\.py$")
 _OF_NEWEST_JAX = ["ml_dtypes>=0.5.0", "numpy>=2.2", "scipy>=1.15"]

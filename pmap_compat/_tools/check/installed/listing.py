@@ -9,11 +9,11 @@ from pmap_compat._errors import count
 from pmap_compat._older import Level, format_version
 from pmap_compat._tools.check.analysis.jax_uses import entry_for
 from pmap_compat._tools.check.installed import availability
+from pmap_compat._tools.check.installed.assessment import Library, Verdicts
 from pmap_compat._tools.check.installed.availability import RunCommand
 from pmap_compat._tools.check.installed.needs import NeededName
-from pmap_compat._tools.check.installed.verdicts import Library, Verdicts
 from pmap_compat._tools.check.output import json_errors, write_errors
-from pmap_compat._tools.check.terminal import write_line
+from pmap_compat._tools.terminal import write_line
 
 _MOST_NAMES = 6  # on one line; the JSON has them all
 

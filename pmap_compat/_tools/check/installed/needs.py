@@ -13,12 +13,11 @@ from typing import NamedTuple
 from pmap_compat._older import Version
 from pmap_compat._tools.check import checker
 from pmap_compat._tools.check.analysis.conditions import Condition
-from pmap_compat._tools.check.analysis.context import Context
-from pmap_compat._tools.check.analysis.module import Module
-from pmap_compat._tools.source.documents import storage
-from pmap_compat._tools.source.errors import SourceError
+from pmap_compat._tools.check.analysis.module import Context, Module
+from pmap_compat._tools.source.document import read_source
 from pmap_compat._tools.source.names import is_jax
-from pmap_compat._tools.source.tree import start
+from pmap_compat._tools.source.syntax import start
+from pmap_compat._tools.source.text import SourceError
 
 _IMPORTS_JAX = re.compile(rb"(?:import|from|,)[ \t]+jax(?:lib)?\b")
 # Libraries call this for an attribute of its result, which the source alone does not show.
@@ -42,7 +41,7 @@ class LibrarySource:
         supplied: set[str] = set()
         for file, path in files.items():
             try:
-                data = storage.read(path)
+                data = read_source(path)
                 if b"jax" in data and _IMPORTS_JAX.search(data):
                     module = checker.analyse(data, self._context)
                     self.needs += _needs(module, file)
@@ -74,7 +73,7 @@ class LibrarySource:
 
     def _imported_by(self, file: str) -> Iterator[str]:
         try:
-            module = checker.analyse(storage.read(self._files[file]), self._context)
+            module = checker.analyse(read_source(self._files[file]), self._context)
         except SourceError:
             return
         for alias in module.tree.all(ast.alias):

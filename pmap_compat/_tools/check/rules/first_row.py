@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from pmap_compat._tools.check.analysis.module import Module
 from pmap_compat._tools.check.findings import Match, Rule, UseOurs
-from pmap_compat._tools.source.tree import argument, literal
+from pmap_compat._tools.source.syntax import argument, literal
 
 PAGE = """\
 x[0] used to read one device's shard. The result of a pmap is now a global array, so x[0] runs a

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pmap_compat._tools.check.analysis.meshes import NAMED_SHARDING, is_flat_mesh, splits_first_axis
 from pmap_compat._tools.check.analysis.module import Module
 from pmap_compat._tools.check.findings import Match, Rule
-from pmap_compat._tools.source.tree import argument, literal
+from pmap_compat._tools.source.syntax import argument, literal
 
 PAGE = """\
 Moving between each process's own rows and one global array is one call:

@@ -9,7 +9,7 @@ from pmap_compat._tools.check.analysis.meshes import NAMED_SHARDING, is_flat_mes
 from pmap_compat._tools.check.analysis.module import Module
 from pmap_compat._tools.check.findings import Match, Rule
 from pmap_compat._tools.source.names import element
-from pmap_compat._tools.source.tree import argument
+from pmap_compat._tools.source.syntax import argument
 
 PAGE = """\
 Code that has moved off device_put_replicated and device_put_sharded often builds a one-axis mesh

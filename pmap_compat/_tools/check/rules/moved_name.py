@@ -10,7 +10,7 @@ from pmap_compat._tools.check.analysis.module import Module
 from pmap_compat._tools.check.findings import Fix, Match, Reimport, Respell, Rule
 from pmap_compat._tools.check.rules._removed import removed
 from pmap_compat._tools.source.scopes import bound_name
-from pmap_compat._tools.source.tree import is_none
+from pmap_compat._tools.source.syntax import is_none
 
 PAGE = """\
 Programs of pmap's age often stop at a plain rename before they reach their first pmap. These names

@@ -10,7 +10,7 @@ from pmap_compat._tools.check.analysis.module import Module
 from pmap_compat._tools.check.findings import Match, Reimport, Rule
 from pmap_compat._tools.check.rules._removed import removed
 from pmap_compat._tools.source.scopes import bound_name
-from pmap_compat._tools.source.tree import literal
+from pmap_compat._tools.source.syntax import literal
 
 PAGE = """\
 JAX has removed many names, modules, options and keywords that are not plain renames. The finding

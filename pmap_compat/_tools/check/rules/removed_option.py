@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pmap_compat._tools.check.analysis.jax_uses import CONFIGS
 from pmap_compat._tools.check.analysis.module import Module
 from pmap_compat._tools.check.findings import Match, Remove, Rule
-from pmap_compat._tools.source.tree import literal
+from pmap_compat._tools.source.syntax import literal
 
 PAGE = """\
 jax_pmap_shmap_merge=False selected the legacy engine until JAX 0.10 removed both. Setting or

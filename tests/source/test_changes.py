@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from pmap_compat._tools.source import diff
-from pmap_compat._tools.source.errors import SourceError
-from pmap_compat._tools.source.saving import Change, save_all
+from pmap_compat._tools.source import changes
+from pmap_compat._tools.source.changes import Change, save_all
+from pmap_compat._tools.source.text import SourceError
 
 BEFORE = {"a.py": b"a = 1\r\n", "c.py": b"c = 1"}
 AFTER = {"a.py": b"a = 2\r\n", "b.py": b"b = 2\n", "c.py": b"c = 2"}
@@ -75,6 +75,6 @@ def test_ctrl_c_waits_until_all_files_are_written(monkeypatch):
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_the_patch_makes_the_same_changes():
-    patch = b"".join(line for change in CHANGES for line in diff.unified(change))
+    patch = b"".join(line for change in CHANGES for line in changes.unified(change))
     subprocess.run(["git", "apply"], input=patch, check=True, capture_output=True, timeout=60)
     assert contents() == AFTER

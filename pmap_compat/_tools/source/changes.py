@@ -1,8 +1,10 @@
-"""Writing changed source files: all of them or none, and never over somebody else's edit."""
+"""Changes to source files: shown as a patch, or written, all of them or none."""
 
 from __future__ import annotations
 
 import contextlib
+import difflib
+import io
 import os
 import signal
 import threading
@@ -11,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pmap_compat._tools.files import draft_beside, writing_like
-from pmap_compat._tools.source.errors import SourceError
+from pmap_compat._tools.source.text import SourceError
 
 
 class Change(NamedTuple):
@@ -78,3 +80,25 @@ def _stop_signals_held() -> Iterator[None]:
     finally:
         for number in held:
             signal.raise_signal(number)
+
+
+def unified(change: Change) -> Iterator[bytes]:
+    """The lines of the patch. Paths below the working folder are relative to it."""
+    path, before, after = change
+    old, new = io.BytesIO(before or b"").readlines(), io.BytesIO(after).readlines()
+    names = b"/dev/null" if before is None else _header("a", path), _header("b", path)
+    for line in difflib.diff_bytes(difflib.unified_diff, old, new, *names):
+        yield line.removesuffix(b"\n") + b"\n"
+        if not line.endswith(b"\n"):
+            yield b"\\ No newline at end of file\n"
+
+
+def _header(side: str, path: Path) -> bytes:
+    """A file's name, quoted as git quotes it."""
+    if path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    name = os.fsencode(f"{side}/{path.as_posix().lstrip('/')}")
+    quoted = b"".join(b"\\%03o" % c if c < 32 or c in b'"\\\x7f' else b"%c" % c for c in name)
+    if quoted != name:
+        return b'"%s"' % quoted
+    return name + b"\t" if b" " in name else name

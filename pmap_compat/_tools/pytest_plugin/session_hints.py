@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from pmap_compat._tools.launch.hint import hint
+from pmap_compat._tools.launch.exit_hint import hint
 
 
 class HintPlugin:

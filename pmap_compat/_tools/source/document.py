@@ -1,13 +1,34 @@
-"""A Python module, decoded the way that the interpreter does it."""
+"""Reading a source file: a module or a notebook, within the size limits."""
 
 from __future__ import annotations
 
+import stat
 import tokenize
 from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
-from pmap_compat._tools.source.documents.document import Location
-from pmap_compat._tools.source.errors import SourceError
-from pmap_compat._tools.source.text import Edit, Text, apply_edits
+from pmap_compat._tools.source.text import Edit, SourceError, Text, apply_edits
+
+MODULE_LIMIT = 64 << 20
+NOTEBOOK_LIMIT = 256 << 20  # mostly images, which are not parsed as Python
+
+
+class Location(NamedTuple):
+    """Counted from 1. In a notebook, `line` is within the cell and every kind of cell counts."""
+
+    line: int
+    column: int
+    cell: int | None = None
+
+
+class Document(Protocol):
+    text: Text
+
+    def locate(self, offset: int) -> Location: ...
+
+    def edited(self, edits: Sequence[Edit]) -> bytes:
+        """The file with `edits` made to its code, and every other byte as it was."""
 
 
 class PythonFile:
@@ -37,3 +58,20 @@ class PythonFile:
                 "save it as UTF-8"
             )
         return apply_edits(self.text.code, edits).encode(self._encoding)
+
+
+def is_notebook(path: Path) -> bool:
+    return path.suffix.lower() == ".ipynb"
+
+
+def read_source(path: Path) -> bytes:
+    limit = NOTEBOOK_LIMIT if is_notebook(path) else MODULE_LIMIT
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise SourceError("not a regular file")
+        if status.st_size > limit:
+            raise SourceError(f"{status.st_size:,} bytes is over the limit of {limit >> 20} MiB")
+        return path.read_bytes()
+    except OSError as error:
+        raise SourceError(f"cannot be read: {error.strerror}") from None

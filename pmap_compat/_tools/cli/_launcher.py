@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pmap_compat._tools.cli._help import end_with_example
+from pmap_compat._tools.cli import end_with_example
 from pmap_compat._tools.compare.model import BaselineError
 from pmap_compat._tools.launch import flags
 from pmap_compat._tools.launch.process import (

@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pmap_compat import _events, _jax, sharding
 from pmap_compat._arrays.hosts import to_host_local
 from pmap_compat._arrays.layout import row_sharding
+from pmap_compat._equality import odd_row
 from pmap_compat._errors import UnsupportedJaxError
 from pmap_compat._roles.trees import BATCH, MAPPED, REPLICATED, ROWS, PyTree, Role
 
@@ -103,7 +104,7 @@ class Layout:
         for i, (x, role) in enumerate(zip(leaves, roles)):
             if role == REPLICATED and not isinstance(x, jax.core.Tracer):
                 rows = _host_copy(x).reshape(int(np.prod(self.local_shape)), -1)
-                if not ((rows == rows[0]) | ((rows != rows) & (rows[0] != rows[0]))).all():
+                if odd_row(rows):
                     raise ValueError(
                         f"{name(i)} has the role 'replicated', but its rows differ. Give it the "
                         "role 'rows' or 'batch', or average it with jax.lax.pmean where it is made."

@@ -9,11 +9,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from pmap_compat._tools.source.documents import json_spans
-from pmap_compat._tools.source.documents.document import Location
-from pmap_compat._tools.source.documents.magics import mask
-from pmap_compat._tools.source.errors import SourceError
-from pmap_compat._tools.source.text import Edit, Text, apply_edits, parse
+from pmap_compat._tools.source import json_spans
+from pmap_compat._tools.source.document import Location
+from pmap_compat._tools.source.magics import mask
+from pmap_compat._tools.source.text import Edit, SourceError, Text, apply_edits, parse
 
 _FIRST_INDENT = re.compile(r"^([ \t]*)[^\s#]", re.MULTILINE)
 

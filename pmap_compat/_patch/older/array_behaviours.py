@@ -14,11 +14,11 @@ from jax.sharding import PartitionSpec
 
 from pmap_compat._arrays.layout import is_row_sharding
 from pmap_compat._arrays.leaves import is_concrete, is_key, is_output
-from pmap_compat._jax import LEGACY_ENGINE_IS_DEFAULT, older
+from pmap_compat._jax import LEGACY_ENGINE_IS_DEFAULT, old_homes
 from pmap_compat._older import Version
 from pmap_compat._patch.ledger import Ledger
-from pmap_compat._patch.older import callers, calls, config_options
-from pmap_compat._patch.older.calls import Function
+from pmap_compat._patch.older import callers, config_options, signatures
+from pmap_compat._patch.older.signatures import Function
 from pmap_compat._patch.serving import instruction
 
 _RANK_OPTION = "jax_pmap_no_rank_reduction"
@@ -72,10 +72,10 @@ def restore_shard_rank(ledger: Ledger, changed_in: Version) -> None:
         "global_shards": shards,
         "addressable_data": data,
     }
-    for cls in (older.array_class(), older.unexported("jax.random.PRNGKeyArray")):
+    for cls in (old_homes.array_class(), old_homes.unexported("jax.random.PRNGKeyArray")):
         for name, wrapper in wrappers.items():
             callers.wrap_method(ledger, cls, name, wrapper, changed_in)
-    calls.wrap(ledger, "jax.make_array_from_single_device_arrays", _from_rows)
+    signatures.wrap(ledger, "jax.make_array_from_single_device_arrays", _from_rows)
 
 
 def _from_rows(stock: Function, /, shape: Any, sharding: Any, arrays: Any, **kwargs: Any) -> Any:
@@ -92,7 +92,7 @@ def restore_conversions(ledger: Ledger) -> None:
     def converter(stock: Function) -> Function:
         return lambda x: stock(x.reshape(()) if x.ndim and x.size == 1 else x)
 
-    cls = older.array_class()
+    cls = old_homes.array_class()
     for name in ("__float__", "__int__", "__complex__"):
         ledger.set(cls, name, converter(getattr(cls, name)))
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 
-from pmap_compat._tools.source.errors import SourceError
-from pmap_compat._tools.source.text import parse
+from pmap_compat._tools.source.text import SourceError, parse
 
 _CELL_MAGIC = re.compile(r"\s*(%%(\w*)[^\r\n]*)")
 _RUNS_ITS_BODY = frozenset({"capture", "debug", "prun", "time", "timeit"})

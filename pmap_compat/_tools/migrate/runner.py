@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pmap_compat._tools.migrate.project_files import Project
-from pmap_compat._tools.source.saving import Change
+from pmap_compat._tools.source.changes import Change
 from pmap_compat._tools.trace import watching
 from pmap_compat._tools.trace.spool import Spool
 

@@ -8,23 +8,23 @@ from collections.abc import Callable, Iterable
 import jax
 import numpy as np
 
-from pmap_compat._jax import older
+from pmap_compat._jax import old_homes
 from pmap_compat._older import Entry, Kind, Version
-from pmap_compat._older.words import within
+from pmap_compat._older.entry import within
 from pmap_compat._patch.ledger import Ledger
 from pmap_compat._patch.older import (
-    arrays,
+    array_behaviours,
     callers,
-    calls,
     forms,
     jaxprs,
     numerics,
     pickles,
     python_and_numpy,
     samplers,
+    signatures,
     trace_levels,
 )
-from pmap_compat._patch.older.calls import Function
+from pmap_compat._patch.older.signatures import Function
 from pmap_compat._patch.serving import serve
 
 _Wrappers = dict[str, dict[str, Function]]
@@ -52,7 +52,7 @@ def restore(entries: Iterable[Entry], ledger: Ledger) -> None:
             _PATCHES[name](ledger)
         else:
             for function, wrapper in (_LENIENT.get(name) or _taking_lists(name)).items():
-                calls.wrap(ledger, function, wrapper)
+                signatures.wrap(ledger, function, wrapper)
 
 
 def _taking_lists(name: str) -> dict[str, Function]:
@@ -124,8 +124,8 @@ _NUMBERS: _Wrappers = {
 
 # Other shapes and types. A library that requires a JAX with the new form keeps that.
 _FORMS: _Wrappers = {
-    "copy.deepcopy gives a NumPy array": {"jax.Array.__deepcopy__": arrays.numpy_copy},
-    "jax.Array.copy gives a NumPy array": {"jax.Array.copy": arrays.numpy_copy},
+    "copy.deepcopy gives a NumPy array": {"jax.Array.__deepcopy__": array_behaviours.numpy_copy},
+    "jax.Array.copy gives a NumPy array": {"jax.Array.copy": array_behaviours.numpy_copy},
     "jax.make_mesh makes Auto axes": {"jax.make_mesh": forms.make_mesh},
     "jax.numpy.argsort takes kind": {
         **_each("jax.Array", "argsort sort", forms.without_kind),
@@ -155,9 +155,9 @@ _FORMS: _Wrappers = {
     "jax.scipy.stats.rankdata gives integers": {"jax.scipy.stats.rankdata": forms.rankdata},
 }
 _FORM_PATCHES: dict[str, Callable[[Ledger, Version], None]] = {
-    "jax.pmap's shards lack the mapped axis": arrays.restore_shard_rank,
-    "jax.sharding.PartitionSpec equals a tuple": arrays.restore_spec_equality,
-    "jax.sharding.PartitionSpec is a tuple": arrays.restore_spec_as_tuple,
+    "jax.pmap's shards lack the mapped axis": array_behaviours.restore_shard_rank,
+    "jax.sharding.PartitionSpec equals a tuple": array_behaviours.restore_spec_equality,
+    "jax.sharding.PartitionSpec is a tuple": array_behaviours.restore_spec_as_tuple,
 }
 
 # Rules inside JAX, which the program reaches through many functions.
@@ -171,7 +171,7 @@ _RULES: dict[str, Callable[[Ledger], None]] = {
 # These only take or give more than today's functions do, so every caller may have them.
 _LENIENT: _Wrappers = {
     "jax.experimental.array_serialization notes the dtype": {
-        older.CHECKPOINT_METADATA: forms.with_dtype
+        old_homes.CHECKPOINT_METADATA: forms.with_dtype
     },
     "jax.interpreters.partial_eval.trace_to_jaxpr_dynamic separates constants": {
         "jax.interpreters.partial_eval.trace_to_jaxpr_dynamic": jaxprs.trace_to_jaxpr
@@ -183,9 +183,9 @@ _LENIENT: _Wrappers = {
     ),
 }
 _PATCHES: dict[str, Callable[[Ledger], None]] = {
-    "jax.Array of one element converts to a number": arrays.restore_conversions,
+    "jax.Array of one element converts to a number": array_behaviours.restore_conversions,
     "jax.Array.at clamps indices in its gradient": lambda ledger: callers.wrap_method(
-        ledger, older.indexed_array_class(), "add", numerics.scatter
+        ledger, old_homes.indexed_array_class(), "add", numerics.scatter
     ),
     "jax.Array.device is a method": lambda ledger: ledger.set(
         jax.Device, "__call__", lambda device: device

@@ -16,9 +16,9 @@ from pmap_compat._jax import buffers, launching, pacing, tracing
 from pmap_compat._jax.private_names import CALL_CACHE
 from pmap_compat._jax.types import Mesh, Value
 from pmap_compat._map import lowering
+from pmap_compat._map.execution import moves, processes
 from pmap_compat._map.placement import device_choice, memory
 from pmap_compat._map.placement.spread import Spread
-from pmap_compat._map.run import moves, processes
 from pmap_compat._map.trace import contents
 from pmap_compat._map.trace.body import Body, struct, with_axis
 

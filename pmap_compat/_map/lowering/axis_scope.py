@@ -20,7 +20,7 @@ from pmap_compat._map.trace.body import Axis
 
 
 @dataclasses.dataclass(frozen=True)
-class Scope:
+class AxisScope:
     mesh: Mesh
     combines: bool  # see `combining`
     chain: Chain | None  # see `ordering`
@@ -32,11 +32,11 @@ class Scope:
     active: Value | None = None  # whether this row is on the current path; see `control_flow`
     shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # made once per program
 
-    def restricted(self, mask: Value) -> Scope:
+    def restricted(self, mask: Value) -> AxisScope:
         """For the active rows of which `mask` holds."""
         return dataclasses.replace(self, active=mask if self.active is None else self.active & mask)
 
-    def extended(self, axis: Axis, spread: Spread, full_copies: int) -> Scope:
+    def extended(self, axis: Axis, spread: Spread, full_copies: int) -> AxisScope:
         """For the body of a map. If its axis is packed, the caller adds the `vmap`."""
         limits = filter(None, (self.rows_at_once, axis.rows_at_once))
         return dataclasses.replace(

@@ -8,9 +8,13 @@ from collections.abc import Iterator, Sequence
 from typing import TextIO, TypeVar
 
 from pmap_compat._errors import count
-from pmap_compat._tools.files import printable
 
 Item = TypeVar("Item")
+
+
+def printable(text: str) -> str:
+    """Escape what would break a line of a report or steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def write_line(line: str, stream: TextIO | None = None) -> None:

@@ -15,7 +15,7 @@ from pmap_compat._tools.check.installed.availability import RunCommand
 from pmap_compat._tools.check.installed.distributions import Pin
 from pmap_compat._tools.check.installed.needs import LibrarySource, NeededName
 from pmap_compat._tools.check.rules._removed import code_for
-from pmap_compat._tools.check.terminal import with_progress
+from pmap_compat._tools.terminal import with_progress
 
 _NOT_USERS = frozenset({"jax", "jaxlib", "pmap-compat"})
 

@@ -1,1 +1,0 @@
-"""Finding and reading modules and notebooks."""
