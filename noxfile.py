@@ -35,7 +35,7 @@ RELEASES = [
 ]
 SHORT_SUITE = "tests/engine/test_any_backend.py", "tests/engine/test_beyond_legacy.py"
 CONFORMANCE = "tests/conformance", "tests/helpers"
-BENCHMARKS = "extras", "memory", "growth", "as_pmap", "turns", "recording", "migrate"
+BENCHMARKS = "extras", "memory", "growth", "as_pmap", "turns", "recording", "migrate", "check_speed"
 PLAIN = {"PMAP_COMPAT_PLAIN": "1"}
 FLAX = {
     LEGACY: ["flax==0.11.2", "optax==0.2.6", "orbax-checkpoint==0.11.25", "numpy==2.3.5"],

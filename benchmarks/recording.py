@@ -118,7 +118,9 @@ def overhead(folder: str, steps: int, rounds: int) -> None:
         plain, recorded = side_by_side(commands, 2, steps, width, examples, 1)
         added = recorded.seconds / plain.seconds - 1
         step = plain.step_seconds * 1e3
-        print(f"{steps} steps of {step:.1f} ms on 2 devices: recording adds {added:.1%}")
+        each = (recorded.step_seconds - plain.step_seconds) * 1e3
+        print(f"{steps} steps of {step:.1f} ms on 2 devices: recording adds {added:.1%}", end="")
+        print(f" in all, and {each:.1f} ms to a step that is only counted")
 
 
 def large_model(folder: str, parameters: int) -> None:
