@@ -22,15 +22,19 @@ from typing import Any
 LAYERS = 8
 STEP_SECONDS = 0.010
 STEPS_PER_TURN = 10
+WORKER_SECONDS = 1800
 
 
 def train(steps: int, width: int, examples: int, start: float) -> None:
     """Adam on a perceptron, with donated state. `start` stands for another compiler's rounding."""
     import resource
+    import signal
 
     import jax
     import jax.numpy as jnp
     import numpy as np
+
+    signal.alarm(WORKER_SECONDS)
 
     def loss_of(params: Any, x: jax.Array) -> jax.Array:
         y = x

@@ -53,11 +53,11 @@ def is_same_file(old: Path, new: Path, name: str) -> bool | None:
 
 
 def _is_same_line(old: str, new: str) -> bool:
+    if old == new:
+        return True
     one, other = (_NUMBER.split(steady(line)) for line in (old, new))
     words = [["".join(word.split()) for word in parts[::2]] for parts in (one, other)]
-    return old == new or (
-        words[0] == words[1] and all(map(_is_same_number, one[1::2], other[1::2]))
-    )
+    return words[0] == words[1] and all(map(_is_same_number, one[1::2], other[1::2]))
 
 
 def _is_same_number(old: str, new: str) -> bool:
@@ -91,9 +91,9 @@ def _is_same_value(old: Any, new: Any) -> bool:
 
 def _numpy_values(path: Path) -> list[Any]:
     loaded = np.load(path)
-    return (
-        [loaded] if isinstance(loaded, np.ndarray) else list(_values(dict(sorted(loaded.items()))))
-    )
+    if isinstance(loaded, np.ndarray):
+        return [loaded]
+    return list(_values([(name, loaded[name]) for name in sorted(loaded)]))
 
 
 class _Opaque(list[Any]):
