@@ -48,8 +48,10 @@ def accept_old_state(ledger: Ledger) -> None:
 
 
 def _load_array(stock: Callable[..., Any], create: Any, args: Any, data: Any, aval: dict) -> Any:
-    # Loading a `bfloat16` of 2023 overwrites the flags of NumPy's one object for that dtype.
+    # A `bfloat16` of 2023 has other flags, so JAX does not know it. Before NumPy 2.6, loading it
+    # even overwrites the flags of NumPy's one object for that dtype.
     _BFLOAT16.__setstate__(_BFLOAT16_STATE)
+    data = tuple(_BFLOAT16 if isinstance(x, type(_BFLOAT16)) else x for x in data)
     return stock(create, args, data, {k: v for k, v in aval.items() if k != "named_shape"})
 
 
