@@ -44,7 +44,7 @@ class CachedCalls:
     @functools.cached_property
     def behind_observers(self) -> CachedCalls:
         """A second cache, for the calls that observers pass on. This one has to miss them all."""
-        return CachedCalls(self._calls.unobserved())
+        return CachedCalls(self._calls.unobserved)
 
     def open(self) -> None:
         """Not before the first call, since an extra's self-test may touch the devices."""

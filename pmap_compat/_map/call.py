@@ -45,6 +45,7 @@ class Calls:
     def are_observed(self) -> bool:
         return self.tells_observers and bool(_observers.active)
 
+    @functools.cached_property
     def unobserved(self) -> Calls:
         """The same calls, as an observer passes them on."""
         twin = copy.copy(self)
@@ -81,7 +82,7 @@ class Calls:
     def run(self, args: tuple[Any, ...], kwargs: Kwargs) -> tuple[PyTree, Launched | None]:
         """The result; and the launch, unless the call was observed, transformed or run eagerly."""
         if self.are_observed:
-            return _observers.notify(self.map, self.unobserved().call, args, kwargs), None
+            return _observers.notify(self.map, self.unobserved.call, args, kwargs), None
         row = self.row(args, kwargs)
         arguments = row.arguments
         if self.runs_eagerly():

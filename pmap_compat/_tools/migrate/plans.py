@@ -171,7 +171,7 @@ def drafted(
     )
     given, results = roles[: len(inputs)], roles[len(inputs) :]
     options, *inner = mapped.levels
-    positional = {x.path[1:]: role for x, role in zip(inputs, given) if x.path[0] == 0}
+    positional = {x.path[1:]: role for x, role in zip(inputs, given) if not x.is_keyword}
     for name, tree in (
         ("in_axes", positional),
         ("out_axes", {x.path: r for x, r in zip(outputs, results)}),

@@ -179,7 +179,7 @@ class Rewriter:
             for mapped in self._facts.maps
             for signature, _ in mapped.traces
             for leaf in signature.inputs
-            if leaf.path[0] == 0 and leaf.path[1] in signature.donated
+            if not leaf.is_keyword and leaf.path[1] in signature.donated
         }
         if donated.isdisjoint(map(leader, reader.leaves.values())):
             return False

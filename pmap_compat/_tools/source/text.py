@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+# Only these end a line for Python; str.splitlines also breaks at form feeds and more.
 LINE_END = re.compile(r"\r\n?|\n")
 
 
@@ -19,7 +20,6 @@ class SourceError(Exception):
     """One file cannot be read, parsed or rewritten. It ends in a message and exit status 2."""
 
 
-# Only these end a line for Python; str.splitlines also breaks at form feeds and more.
 class Edit(NamedTuple):
     start: int
     end: int

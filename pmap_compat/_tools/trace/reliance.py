@@ -27,6 +27,8 @@ _PROGRAM_SUFFIXES = (".py", ".pyc", ".pyw", ".pyz", ".ipynb")
 
 
 class Read(NamedTuple):
+    """Where a run read a row, in a form that outlasts edits to the rest of the file."""
+
     source: str  # the line on which the expression ends
     occurrence: int  # which of the file's lines with that text it is, from 1
     occurrences: int  # how many of those there are
