@@ -56,7 +56,7 @@ def unpack(array: StoredArray) -> np.ndarray:
     row = np.frombuffer(array.data, array.storage)
     if array.summary is not None:
         sample, size = row, summarized_size(array)
-        row = np.resize(sample[_draws()[:size] % len(sample)], size)
+        row = np.resize(sample[_draws(size.bit_length())[:size] % len(sample)], size)
         row[sample_positions(size)] = sample
     if array.copies == 1:
         return row.reshape(array.shape)
@@ -137,8 +137,9 @@ def _weights(length: int) -> np.ndarray:
 
 
 @functools.cache
-def _draws() -> np.ndarray:
-    return (_scramble(_PERIOD) % np.uint64(SAMPLE_SIZE)).astype(np.int16)
+def _draws(bits: int) -> np.ndarray:
+    """The first `2**bits` draws of a period. A whole one takes longer than a small model's step."""
+    return (_scramble(min(2**bits, _PERIOD)) % np.uint64(SAMPLE_SIZE)).astype(np.int16)
 
 
 def _scramble(count: int) -> np.ndarray:

@@ -67,7 +67,7 @@ class CallObserver:
         if self._settings["original"] and map.options.get("donate_argnums", ()) != ():
             inputs = undonated(inputs)
         call = MovedCall(map, proceed, inputs)
-        with self._top_level.call():
+        with self._top_level:
             if flow:
                 result = self._follow(flow, map, lambda: proceed(*args, **kwargs), args, kwargs)
             else:
@@ -140,7 +140,7 @@ class CallObserver:
         """The program has ended, so tracing its functions again can no longer disturb it."""
         maps = []
         for place in list(self._places.values()):
-            with _events.muted(), effects.silenced(), self._top_level.call():
+            with _events.muted(), effects.silenced(), self._top_level:
                 traces = [(x.signature, _verdict(x)) for x in place.traces.values()]
             fields = {"inputs": list(place.inputs), "limit": place.limit, "calls": place.calls}
             maps.append({**place.description, **fields, "traces": traces})

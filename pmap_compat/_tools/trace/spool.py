@@ -65,20 +65,19 @@ class Spool:
         with self.guard("reach the launcher"):
             self._attendance.touch()
 
-    @contextlib.contextmanager
-    def guard(self, task: str) -> Iterator[None]:
+    def guard(self, task: str) -> _Guard:
         """Keep a failure of ours from the program, but let the launcher know of it."""
+        return _Guard(self, task)
+
+    def spoil(self, task: str, error: Exception) -> None:
         try:
-            yield
-        except Exception as error:
-            try:
-                self._token.unlink()
-            except OSError:
-                if not os.access(self.folder, os.W_OK):
-                    self._give_notice()
-            else:
-                cause = f"{type(error).__name__}: {error}"
-                print(f"pmap-compat: could not {task}: {cause}", file=sys.stderr)
+            self._token.unlink()
+        except OSError:
+            if not os.access(self.folder, os.W_OK):
+                self._give_notice()
+        else:
+            cause = f"{type(error).__name__}: {error}"
+            print(f"pmap-compat: could not {task}: {cause}", file=sys.stderr)
 
     def _give_notice(self) -> None:
         if self._gave_notice:
@@ -110,6 +109,21 @@ class Spool:
             lines = _read_lines(file)  # before the bytes, to which a lingering worker may still add
             data = map_file(file.with_suffix(".data"))
             yield from ((line, data) for line in lines)
+
+
+class _Guard:
+    """Unlike a generator's context manager, this can be made once and used at every call."""
+
+    def __init__(self, spool: Spool, task: str) -> None:
+        self._spool, self._task = spool, task
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self._spool.spoil(self._task, error)
+        return isinstance(error, Exception)
 
 
 class Journal:
@@ -144,20 +158,22 @@ class Tally:
         self._lock = threading.RLock()
         self._path = os.fspath(self._spool.new_file(".tally"))
         self._size = 0
-        self._rows: dict[Key, tuple[int, int, int]] = {}  # offset, count, amount
+        self._rows: dict[Key, tuple[int, int, int, bytes]] = {}  # offset, count, amount, JSON
 
     def add(self, key: Key, amount: int = 0) -> None:
         if self._pid != os.getpid():  # a forked child counts for itself
             self._start()
         with self._lock:
-            offset, count, total = self._rows.get(key, (self._size, 0, 0))
+            offset, count, total, name = self._rows.get(key) or self._new_row(key)
             count, total = count + 1, total + amount
-            line = f"[{count:20},{total:24},{json.dumps(key)}]\n".encode()
-            if not self._size:
-                Path(self._path).touch()
+            line = b"[%20d,%24d,%b]\n" % (count, total, name)
             _write_at(self._path, offset, line)
-            self._rows[key] = offset, count, total
+            self._rows[key] = offset, count, total, name
             self._size = max(self._size, offset + len(line))
+
+    def _new_row(self, key: Key) -> tuple[int, int, int, bytes]:
+        Path(self._path).touch()
+        return self._size, 0, 0, json.dumps(key).encode()
 
 
 def _write_at(path: str, offset: int, data: bytes) -> None:

@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.extend.core
 
+_HOME: Any = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state") else jax.core
+_trace_state = _HOME.get_opaque_trace_state
+
 
 class TopLevel(threading.local):
+    """Where this thread is. Within `with top_level:`, it is `inside_call`."""
+
     def __init__(self) -> None:
         self.inside_call = False
         with jax.core.eval_context():
-            self._untraced = _trace_state()
+            self._untraced = _trace_state(None)
 
     def is_traced(self) -> bool:
-        return _trace_state() != self._untraced
+        return _trace_state(None) != self._untraced
 
-    @contextlib.contextmanager
-    def call(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         self.inside_call = True
-        try:
-            yield
-        finally:
-            self.inside_call = False
 
-
-def _trace_state() -> object:
-    home: Any = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state") else jax.core
-    return home.get_opaque_trace_state(None)
+    def __exit__(self, *exception: object) -> None:
+        self.inside_call = False
