@@ -15,7 +15,9 @@ import sysconfig
 import threading
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+_T = TypeVar("_T")
 
 # Following one of these never changes the shape of a value.
 REMEDIES = {
@@ -53,7 +55,7 @@ class LegacyBehaviorError(RuntimeError):
 
 
 listeners: list[Callable[[Event], None]] = []
-on_listening: list[Callable[[], None]] = []  # Drops caches that would hide events.
+on_listening: list[Callable[[], None]] = []  # Each drops a cache of calls.
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
@@ -76,16 +78,26 @@ def emit(kind: str, subject: str, nbytes: int = 0) -> None:
             listener(event)
 
 
-@contextlib.contextmanager
-def listening(listener: Callable[[Event], None]) -> Iterator[None]:
+def listening(listener: Callable[[Event], None]) -> contextlib.AbstractContextManager[None]:
     """Tell `listener` of the events of every thread."""
-    listeners.append(listener)
-    for prepare in on_listening:
-        prepare()
+    return enlisted(listener, listeners)
+
+
+@contextlib.contextmanager
+def enlisted(member: _T, audience: list[_T]) -> Iterator[None]:
+    """Caches would hide calls from `member`, and would afterwards go on refusing those it saw."""
+    audience.append(member)
+    _drop_caches()
     try:
         yield
     finally:
-        listeners.remove(listener)
+        audience.remove(member)
+        _drop_caches()
+
+
+def _drop_caches() -> None:
+    for drop in on_listening:
+        drop()
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from pmap_compat import _events
@@ -34,16 +34,9 @@ class Observer(Protocol):
 active: list[Observer] = []
 
 
-@contextlib.contextmanager
-def observing(observer: Observer) -> Iterator[None]:
+def observing(observer: Observer) -> contextlib.AbstractContextManager[None]:
     """Route the calls of every thread through `observer`. The earliest observer is outermost."""
-    active.append(observer)
-    for prepare in _events.on_listening:
-        prepare()
-    try:
-        yield
-    finally:
-        active.remove(observer)
+    return _events.enlisted(observer, active)
 
 
 def notify(map: Map, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

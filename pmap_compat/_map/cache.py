@@ -36,7 +36,9 @@ class CachedCalls:
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
         self._cached: Any = None
-        self.call: Callable[..., PyTree] = functools.partial(_first_call, weakref.ref(self), calls)
+        self.call: Callable[..., PyTree] = functools.partial(
+            _unopened_call, weakref.ref(self), calls
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> PyTree:
         return self.call(*args, **kwargs)
@@ -73,11 +75,13 @@ class CachedCalls:
         self.call = functools.partial(_guarded_call, self._calls, self._cached, screens)
 
 
-def _first_call(
+def _unopened_call(
     owner: weakref.ref[CachedCalls], calls: Calls, /, *args: Any, **kwargs: Any
 ) -> PyTree:
     if (cache := owner()) is None:
         return calls.call(*args, **kwargs)
+    if calls.are_observed:  # An open cache would look at every leaf, and then miss.
+        return _observers.notify(calls.map, cache.behind_observers, args, kwargs)
     cache.open()
     return cache.call(*args, **kwargs)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pmap_compat import pmap, replicate
+from pmap_compat import pmap, replicate, strict
 from pmap_compat._arrays import transfer
 from pmap_compat._jax import buffers
 from pmap_compat._jax.private_names import CALL_CACHE
@@ -79,7 +79,8 @@ def test_warm_calls_stay_out_of_python(monkeypatch):
 
 
 @pytest.mark.skipif(not CALL_CACHE.applies, reason="the plain path is Python")
-def test_an_observer_sees_every_call_and_passes_the_warm_ones_to_a_cache(monkeypatch):
+@pytest.mark.parametrize("is_new", [False, True])
+def test_an_observer_sees_every_call_and_passes_the_warm_ones_to_a_cache(is_new, monkeypatch):
     seen = []
 
     def observer(map, proceed, args, kwargs):
@@ -87,15 +88,28 @@ def test_an_observer_sees_every_call_and_passes_the_warm_ones_to_a_cache(monkeyp
         return proceed(*args, **kwargs)
 
     f = pmap(jnp.negative)
-    f(ramp(4))
+    if not is_new:
+        f(ramp(4))
     with observing(observer):
         f(ramp(4))
         monkeypatch.setattr(Calls, "row", None)
         for scale in (2, 3):
             assert_close(f(scale * ramp(4)), -scale * ramp(4))
     monkeypatch.undo()
+    f(ramp(4))
+    monkeypatch.setattr(Calls, "row", None)
     assert_close(f(ramp(4)), -ramp(4))
     assert seen == [jnp.negative] * 3
+
+
+@pytest.mark.skipif(not CALL_CACHE.applies, reason="the plain path is Python")
+def test_calls_leave_python_again_after_a_strict_block(monkeypatch):
+    f = pmap(jnp.negative)
+    with strict():
+        f(ramp(8))
+    f(ramp(8))
+    monkeypatch.setattr(Calls, "row", None)
+    assert_close(f(ramp(8)), -ramp(8))
 
 
 def test_results_need_no_placing_when_the_function_is_wrapped_anew(monkeypatch):
