@@ -1,6 +1,6 @@
 """What `record` adds to a training run, and what a large model costs to record and compare.
 
-    python -m benchmarks.recording [--steps N] [--rounds N] [--parameters N]
+    python -m benchmarks.recording [--steps N] [--rounds N] [--widths N ...] [--parameters N]
 
 Each figure comes from whole runs of the real commands, timed from the first step to the end of the
 launcher. So it includes writing the baseline. The runs that are compared take turns of a few steps,
@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 LAYERS = 8
+WIDTHS = 128, 288  # Weights of the first are stored whole. The second's need stand-ins.
 STEP_SECONDS = 0.010
 STEPS_PER_TURN = 10
 WORKER_SECONDS = 1800
@@ -59,12 +60,14 @@ def train(steps: int, width: int, examples: int, start: float) -> None:
     zeros = jax.tree.map(np.zeros_like, params)
     state = jax.device_put_replicated((params, zeros, zeros), devices)
     del params, zeros
-    batch = rng.standard_normal((len(devices), examples, width), np.float32)
+    total = len(devices) * examples
+    data = rng.standard_normal((total + steps, width), np.float32)
     mapped = jax.pmap(step, "devices", donate_argnums=0)
     print(flush=True)
     for done in range(0, steps, STEPS_PER_TURN):
         input()
-        for _ in range(min(STEPS_PER_TURN, steps - done)):
+        for first in range(done, min(done + STEPS_PER_TURN, steps)):
+            batch = data[first : first + total].reshape(-1, examples, width)  # no two are equal
             state, loss = mapped(state, batch)
             loss.block_until_ready()
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, flush=True)
@@ -112,19 +115,24 @@ def side_by_side(commands: list[list[str]], devices: int, steps: int, *sizes: fl
     return runs
 
 
-def overhead(folder: str, steps: int, rounds: int) -> None:
-    width, examples = 128, 256
-    for _ in range(2):  # The batch is scaled so that a step takes about 10 ms on this machine.
+def overhead(folder: str, steps: int, rounds: int, width: int) -> None:
+    examples = 2**22 // width**2
+    for _ in range(3):  # The batch is scaled so that a step takes about 10 ms on this machine.
         (trial,) = side_by_side([["run"]], 2, 200, width, examples, 1)
         examples = max(1, round(examples * STEP_SECONDS / trial.step_seconds))
+    megabytes = 3 * 4 * LAYERS * width * (width + 1) / 1e6
+    print(f"{steps} steps on 2 devices, {megabytes:.1f} MB of state, {examples} examples each:")
+    plain_seconds = recorded_seconds = 0.0
     for number in range(rounds):
-        commands = [["run"], ["record", f"{folder}-{number}"]]
+        commands = [["run"], ["record", f"{folder}-{width}-{number}"]]
         plain, recorded = side_by_side(commands, 2, steps, width, examples, 1)
+        plain_seconds += plain.seconds
+        recorded_seconds += recorded.seconds
         added = recorded.seconds / plain.seconds - 1
         step = plain.step_seconds * 1e3
         each = (recorded.step_seconds - plain.step_seconds) * 1e3
-        print(f"{steps} steps of {step:.1f} ms on 2 devices: recording adds {added:.1%}", end="")
-        print(f" in all, and {each:.1f} ms to a step that is only counted")
+        print(f"  steps of {step:4.1f} ms: {added:5.1%} more, and {each:.1f} ms to a counted step")
+    print(f"  over all rounds, recording adds {recorded_seconds / plain_seconds - 1:.1%}")
 
 
 def large_model(folder: str, parameters: int) -> None:
@@ -142,7 +150,8 @@ def large_model(folder: str, parameters: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--widths", type=int, nargs="+", default=WIDTHS)
     parser.add_argument("--parameters", type=int, default=100_000_000, help="0 leaves that out")
     parser.add_argument("--train", type=float, nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -150,8 +159,8 @@ def main() -> None:
         steps, width, examples, start = args.train
         return train(int(steps), int(width), int(examples), start)
     with tempfile.TemporaryDirectory() as folder:
-        if args.rounds:
-            overhead(os.path.join(folder, "small"), args.steps, args.rounds)
+        for width in args.widths if args.rounds else ():
+            overhead(os.path.join(folder, "small"), args.steps, args.rounds, width)
         if args.parameters:
             large_model(os.path.join(folder, "large"), args.parameters)
 
