@@ -41,10 +41,10 @@ def expand(roles: PyTree, tree: PyTree, where: str) -> list[Role]:
 
 def children(tree: PyTree) -> list[tuple[Any, PyTree]] | None:
     """The key and value of each child of a container, or None for a leaf."""
+    if jax.tree_util.all_leaves([tree]):
+        return None
     visits = iter([False])  # the root is visited first, and all that follows is a child of it
     found, _ = jax.tree_util.tree_flatten_with_path(tree, lambda _: next(visits, True))
-    if len(found) == 1 and not found[0][0]:
-        return None
     return [(path[0], child) for path, child in found]
 
 

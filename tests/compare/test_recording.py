@@ -5,6 +5,8 @@ import dataclasses
 import functools
 import json
 import pickle
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -13,10 +15,14 @@ import numpy as np
 import pytest
 
 import pmap_compat
+from pmap_compat._observers import observing
+from pmap_compat._tools.compare import abridging, recorder
+from pmap_compat._tools.compare.folder import PROGRAM, Folder
 from pmap_compat._tools.compare.model import BaselineError
+from pmap_compat._tools.compare.selection import Sampler
 from pmap_compat._tools.compare.verdict import comparison_json, comparison_text, omissions
 from pmap_compat._tools.trace import spool, tap
-from tests.compare.watching import record_then_compare, watch
+from tests.compare.watching import record, record_then_compare, watch
 from tests.launch.commands import needs_new_jax
 from tests.support import ROOT
 
@@ -119,6 +125,94 @@ def test_a_busy_lambda_does_not_hide_another():
     recording = watch(program)
     assert [number for _, number in calls(recording)] == [1, 2, 3, 4, 5, 8, 16, 32, 50, 51]
     assert omissions(recording)[0].startswith("41 calls: only counted")
+
+
+def eventful_run():
+    """Between samples it changes its inputs, fails, is traced, and calls a namesake."""
+
+    def step(state, batch):
+        return {"w": state["w"] + batch["x"]}, batch["x"].sum()
+
+    first, second = jax.pmap(step, donate_argnums=0), jax.pmap(step)
+    state, batch = {"w": jnp.asarray(ROWS)}, {"x": ROWS.copy()}
+    for number in range(1, 41):
+        if number in (15, 22):
+            with pytest.raises(TypeError):
+                first(state, {"x": np.ones((1, 5), np.float32)})
+        elif number == 10:
+            jax.vjp(lambda x: first({"w": x}, batch), ROWS)
+        else:
+            state, _ = jax.block_until_ready(first(state, batch))
+        if number % 3 == 0:
+            jax.block_until_ready(second(state, batch))[0].clear()
+        batch["x"] += 1
+    batch.clear()
+
+
+def test_the_short_way_for_counted_calls_records_what_the_long_way_does(monkeypatch):
+    long_ways, series_of = [], Sampler.series_of
+    monkeypatch.setattr(Sampler, "series_of", lambda *x: long_ways.append(None) or series_of(*x))
+    short = watch(eventful_run)
+    assert len(long_ways) == 8 + 6  # the sampled calls of the two maps
+    monkeypatch.setattr(recorder, "_has_short_way", lambda *_: False)
+    assert watch(eventful_run) == short
+    assert short.totals[0, "eventful_run.<locals>.step"].calls == 52
+
+
+def test_a_map_whose_last_call_failed_has_no_last_call_stored():
+    def program():
+        mapped = jax.pmap(negate)
+        for _ in range(6):
+            mapped(ROWS)
+        with pytest.raises(ValueError):
+            mapped(1.0)
+
+    recording = watch(program)
+    assert recording.totals[0, "negate"].calls == 7 and calls(recording)[-1] == ("negate", 5)
+
+
+def test_large_arguments_are_let_go_before_the_next_call(monkeypatch):
+    inputs, alive = [], []
+
+    def look(map, proceed, args, kwargs):
+        alive.append(sum(reference() is not None for reference in inputs))
+        return proceed(*args, **kwargs)
+
+    def program():
+        mapped, x = jax.pmap(negate), jnp.asarray(ROWS)
+        with observing(look):
+            for _ in range(12):
+                inputs.append(weakref.ref(x))
+                x = mapped(x)
+
+    monkeypatch.setattr(abridging, "_SMALL", ROWS.size)
+    watch(program)
+    assert alive == [1] * 12
+
+
+def test_a_call_that_never_returns_leaves_the_baseline_readable(tmp_path):
+    entered, released = threading.Event(), threading.Event()
+
+    def hold(map, proceed, args, kwargs):
+        if not entered.is_set():
+            entered.set()
+            released.wait(60)
+        return proceed(*args, **kwargs)
+
+    def program():
+        mapped = jax.pmap(negate)
+        with observing(hold):
+            pool.submit(mapped, ROWS)
+            entered.wait(60)
+            mapped(ROWS)
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            record(tmp_path, program)
+        finally:
+            released.set()
+    (recording,) = Folder(tmp_path).load(PROGRAM)
+    assert calls(recording) == [("negate", 2)]
 
 
 def test_a_failure_to_record_spares_the_program_and_voids_the_recording(monkeypatch, capsys):

@@ -6,13 +6,16 @@ import os
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pmap_compat._tools.compare import file_format
+import pmap_compat
+from pmap_compat._tools.compare import abridging, file_format
 from pmap_compat._tools.compare.comparison import compare
 from pmap_compat._tools.compare.folder import PROGRAM, Folder
-from pmap_compat._tools.compare.model import EXACT, BaselineError, Terms
+from pmap_compat._tools.compare.model import EXACT, BaselineError, Limits, Terms
+from pmap_compat._tools.compare.task import Task
 from pmap_compat._tools.compare.verdict import comparison_text
 from tests.compare.version_1 import program
 from tests.compare.version_2 import program as program_2
@@ -75,6 +78,37 @@ def test_size_is_bounded_on_a_long_run_with_large_arrays(tmp_path):
             state = step(state)
 
     assert Folder(tmp_path).save(PROGRAM, watch(train)).stat().st_size < 600_000
+
+
+@pytest.mark.parametrize(
+    ("weights", "batch", "is_whole"),
+    [
+        ([(60,)] * 4, (2, 110), True),
+        ([(60,)] * 4, (2, 130), False),  # larger than one row of the results
+        ([(60,)] * 4 + [(105,)], (2, 3), False),  # large state
+    ],
+)
+def test_large_inputs_are_whole_if_stand_ins_would_take_more_room(weights, batch, is_whole):
+    def train():
+        rng = np.random.default_rng(0)
+        step = pmap_compat.pmap(lambda state, x: [w + x.mean() for w in state])
+        step([rng.random((2, *shape), "f") for shape in weights], rng.random(batch, "f"))
+
+    (call,) = watch(train, Task(Limits(elements=200))).calls
+    assert (call.has_whole_inputs, call.stand_ins is None) == (is_whole, is_whole)
+
+
+def test_a_summary_is_the_same_whether_it_is_made_before_the_call_or_after(monkeypatch):
+    def train():
+        step = pmap_compat.pmap(lambda *xs: xs, donate_argnums=0)
+        x = np.random.default_rng(0).random((2, 300))
+        step(jnp.asarray(x, jnp.bfloat16), x > 0.5, x[[0, 0]], x[[0, 0], :150], x[:, :9])
+
+    task = Task(Limits(elements=200))
+    after = watch(train, task)
+    monkeypatch.setattr(abridging, "_SMALL", 0)
+    assert watch(train, task) == after
+    assert sum(bool(x.array and x.array.summary) for x in after.calls[0].inputs) == 3
 
 
 @pytest.mark.parametrize(

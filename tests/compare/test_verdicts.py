@@ -184,6 +184,23 @@ def test_a_side_effect_is_never_repeated(tmp_path):
     assert compare_with(tmp_path, lambda: program(ULP), replay=True).agrees
 
 
+def test_a_small_model_is_judged_on_its_large_batches_even_with_a_while_loop(tmp_path):
+    def program(rounding=1, rate=3.9):
+        def step(state, batch):
+            twice = lax.while_loop(lambda n: n < 2, lambda n: n + 1, 0)
+            return [(rate * x * (1 - x) * rounding + 1e-4 * twice * batch.mean()) for x in state]
+
+        rng, mapped = np.random.default_rng(0), pmap_compat.pmap(step, donate_argnums=0)
+        state = list(jnp.asarray(rng.uniform(0.1, 0.9, (5, 2, 40))))
+        for _ in range(70):
+            state = mapped(state, rng.random((2, 80), "f"))
+
+    record(tmp_path, program, elements=100)
+    comparison = compare_with(tmp_path, lambda: program(ULP))
+    assert comparison.agrees and comparison.compared == 10, comparison_text(comparison)
+    assert not compare_with(tmp_path, lambda: program(rate=3.901)).agrees
+
+
 def compiled(f, x):
     return jax.jit(f).lower(x).compile()(x)
 

@@ -1,7 +1,8 @@
 """Record what pmap calls take and return, and compare one run with another.
 
-In the program: `recorder` watches the calls that `selection` picks, `capture` copies their values
-(`packing` summarizes large ones), and `rerun` calls a function again on other inputs.
+In the program: `recorder` counts the calls, and hands those that `selection` picks to `writer`. For
+that one, `capture` copies their values (`packing` summarizes the large ones that `abridging`
+names), and `rerun` calls a function again on other inputs.
 
 In the launcher: a `task` collects the calls, to be stored (`folder`, `file_format`) or held against
 a baseline. After `alignment`, `comparison` pairs the calls, `nodes` their values, and `comparator`

@@ -1,7 +1,7 @@
 """Watch the pmap calls of this process: count them all, and pass the sampled ones to a `Writer`.
 
-Most calls are only counted, and they come when the program's own work has emptied the processor's
-caches. So nothing is worked out for a call until it is known to be needed.
+A call comes when the program's own work has emptied the processor's caches, so each line here costs
+many times what it would in a loop. What can wait is done after the launch, while devices compute.
 """
 
 from __future__ import annotations
@@ -9,23 +9,21 @@ from __future__ import annotations
 import atexit
 import contextlib
 import itertools
-import multiprocessing
 import os
-import threading
-import time
 import weakref
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import numpy as np
 
 from pmap_compat._observers import Map, caller
+from pmap_compat._tools.compare.abridging import is_small
 from pmap_compat._tools.compare.folder import Folder
-from pmap_compat._tools.compare.selection import Partners, Sampler, Subject
+from pmap_compat._tools.compare.selection import Partners, Sampler, Series, Subject, Turn
 from pmap_compat._tools.compare.task import MAPPED, MOVED, TRACED, Task
-from pmap_compat._tools.compare.writer import Counted, Invocation, Pending, Writer, wait_for
+from pmap_compat._tools.compare.writer import Invocation, Pending, Writer, wait_for
 from pmap_compat._tools.trace import outer_calls
 from pmap_compat._tools.trace.spool import Journal, Spool, Tally
 from pmap_compat._tools.trace.top_level import TopLevel
@@ -34,39 +32,42 @@ from pmap_compat._tools.trace.top_level import TopLevel
 _MOST_CALLS_AHEAD = 16
 
 
-@dataclass(slots=True)
-class _Open:
+@dataclass
+class _Underway:
     """An invocation that has begun, and the calls that it counts as."""
 
     invocation: Invocation
-    names: list[str]
-    sampled: list[Pending]
-    unsampled: list[Counted]  # each may yet be the last of its map
+    turns: dict[str, Turn] = field(default_factory=dict)  # by function
+    pending: list[Pending] = field(default_factory=list)
 
 
-class _Snapshot:
-    """A pytree as it is now. The program may go on to change its containers and NumPy arrays."""
+class _MaybeLast:
+    """An invocation that was not sampled, but may yet be the last of its map.
 
-    __slots__ = "_leaves", "_structure"
+    It holds copies, since the program may go on to change its containers and NumPy arrays.
+    """
 
-    def __init__(self, tree: Any) -> None:
-        leaves, self._structure = jax.tree_util.tree_flatten(tree)
+    def __init__(self, invocation: Invocation, result: Any) -> None:
+        self._origin = invocation.map, invocation.proceed, invocation.site
+        values = result, invocation.args, invocation.kwargs
+        leaves, self._structure = jax.tree_util.tree_flatten(values)
         self._leaves = [x.copy() if type(x) is np.ndarray else x for x in leaves]
 
-    def tree(self) -> Any:
-        return self._structure.unflatten(self._leaves)
+    def result_leaves(self) -> list[Any]:
+        return self._leaves[: self._structure.children()[0].num_leaves]
 
-
-class _Latest(NamedTuple):
-    """The latest call of a map, if it was not sampled."""
-
-    counted: Counted
-    invocation: Invocation  # without its arguments
-    values: _Snapshot  # of (args, kwargs, result)
+    def restored(self) -> tuple[Invocation, Any]:
+        map, proceed, site = self._origin
+        result, args, kwargs = self._structure.unflatten(self._leaves)
+        return Invocation(map, proceed, args, kwargs, site), result
 
 
 class _Thread(TopLevel):
-    open: _Open | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self.underway: _Underway | None = None
+        # The latest sampled turn of each map whose next calls may take the short way.
+        self.familiar: weakref.WeakKeyDictionary[Map, Turn] = weakref.WeakKeyDictionary()
 
 
 class Recorder:
@@ -80,8 +81,8 @@ class Recorder:
         self._tally = Tally(spool)
         self._writer = Writer(task, self._partners, Journal(spool), self._tally)
         self._thread = _Thread()
-        self._results: dict[str, list[weakref.ref[Any]]] = {}  # the latest, by function
-        self._latest: dict[Hashable, _Latest] = {}  # by series
+        self._results: dict[str, Callable[[], list[Any]]] = {}  # the latest leaves, by function
+        self._latest: dict[Series, tuple[Turn, _MaybeLast]] = {}
         self._pid, self._ended = os.getpid(), itertools.count(1)
         atexit.register(self.finish)  # after JAX's own handler, so that it runs before that
 
@@ -89,20 +90,52 @@ class Recorder:
         thread = self._thread
         if thread.inside_call:
             return proceed(*args, **kwargs)
-        outer, own = thread.open, None
+        earlier = thread.familiar.get(map)
+        if earlier is None or self._sampler.picks_next(earlier.series) or thread.is_traced():
+            return self._watch(map, proceed, args, kwargs)
+        # The short way, for a call that is only counted. It records just what `_watch` would.
+        turn = self._sampler.admit(earlier.subject, earlier.series)
+        kept = None
+        with thread:
+            try:
+                result = proceed(*args, **kwargs)
+                with self._guard:
+                    self._pace(result)
+                    kept = _MaybeLast(Invocation(map, proceed, args, kwargs, caller()), result)
+                    self._latest[turn.series] = turn, kept
+                    self._results[turn.subject.name] = kept.result_leaves
+                return result
+            finally:
+                with self._guard:
+                    self._count(turn)
+                if kept is None:
+                    self._latest.pop(turn.series, None)
+
+    def finish(self) -> None:
+        """Store the last call of each map, now that it is known."""
+        atexit.unregister(self.finish)
+        self._results.clear()
+        while self._latest and self._pid == os.getpid():
+            turn, kept = self._latest.popitem()[1]
+            with self._spool.guard("record the last call"), self._thread:
+                self._writer.write_last(turn, *kept.restored())
+
+    def _watch(self, map: Map, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        thread = self._thread
+        outer, own = thread.underway, None
         is_opaque = only_traces = outer_calls.only_traces(map)
         with self._guard:
             subjects = [] if only_traces else self._partners.subjects(map, args, kwargs)
-            is_opaque = only_traces or bool(subjects and not subjects[0].is_held)
+            is_opaque = only_traces or any(not subject.is_held for subject in subjects)
             if thread.is_traced():
                 self._join(outer, subjects)
             elif not only_traces:
-                own = _Open(Invocation(map, proceed, args, kwargs, caller()), [], [], [])
+                own = _Underway(Invocation(map, proceed, args, kwargs, caller()))
                 for subject in subjects:
                     self._begin(own, subject, may_replay=True)
                 args, kwargs = own.invocation.args, own.invocation.kwargs
         result, failure = None, None
-        thread.open, thread.inside_call = own or outer, is_opaque
+        thread.underway, thread.inside_call = own or outer, is_opaque
         try:
             result = proceed(*args, **kwargs)
             return result
@@ -110,22 +143,12 @@ class Recorder:
             failure = type(error).__name__
             raise
         finally:
-            thread.open, thread.inside_call = outer, False
-            if own is not None and own.names:
+            thread.underway, thread.inside_call = outer, False
+            if own is not None and own.turns:
                 with self._guard, thread:
                     self._end(own, result, failure)
 
-    def finish(self) -> None:
-        """Store the last call of each map, now that it is known."""
-        atexit.unregister(self.finish)
-        while self._latest and self._pid == os.getpid():
-            counted, invocation, values = self._latest.popitem()[1]
-            with self._spool.guard("record the last call"), self._thread:
-                args, kwargs, result = values.tree()
-                invocation = replace(invocation, args=args, kwargs=kwargs)
-                self._writer.write_last(counted, invocation, result)
-
-    def _join(self, outer: _Open | None, subjects: list[Subject]) -> None:
+    def _join(self, outer: _Underway | None, subjects: list[Subject]) -> None:
         """A map that is being traced has no values, so the outer call stands for it."""
         for subject in subjects:
             if outer is not None:
@@ -134,48 +157,63 @@ class Recorder:
             elif not subject.moved:
                 self._tally.add((TRACED, subject.name))
 
-    def _begin(self, own: _Open, subject: Subject, may_replay: bool) -> None:
-        """Count the call. If it is to be stored, read its inputs now: it may donate them."""
-        name, moved = subject.name, subject.moved
-        if name in own.names or (subject.is_held and not self._counts_outer_calls):
+    def _begin(self, own: _Underway, subject: Subject, may_replay: bool) -> None:
+        """Number the call. If it is to be stored, read its inputs now: it may donate them."""
+        if subject.name in own.turns or (subject.is_held and not self._counts_outer_calls):
             return
-        own.names.append(name)
-        key, ordered = (jax.process_index(), name), _is_ordered()
-        self._tally.add((MOVED if moved else MAPPED, *key, ordered))
-        turn = self._sampler.admit(key, own.invocation.map, moved, ordered)
-        self._latest.pop(turn.series, None)
-        counted = Counted(key, subject, turn, ordered, time.time_ns())
-        if not (turn.is_sampled or self._task.baseline):
-            own.unsampled.append(counted)
-        elif pending := self._writer.begin(counted, own.invocation, self._sources, may_replay):
-            own.sampled.append(pending)
+        series = self._sampler.series_of(subject, own.invocation.map)
+        own.turns[subject.name] = turn = self._sampler.admit(subject, series)
+        self._latest.pop(series, None)  # The call may need its memory.
+        if turn.is_sampled or self._task.baseline:
+            pending = self._writer.begin(turn, own.invocation, self._sources, may_replay)
+            own.pending += [pending] if pending else []
 
     def _sources(self) -> dict[int, str]:
         return {
             id(leaf): f"{name}:{number}"
-            for name, references in list(self._results.items())
-            for number, reference in enumerate(references)
-            if (leaf := reference()) is not None
+            for name, leaves in list(self._results.items())
+            for number, leaf in enumerate(leaves())
+            if leaf is not None
         }
 
-    def _end(self, own: _Open, result: Any, failure: str | None) -> None:
-        invocation = own.invocation
+    def _end(self, own: _Underway, result: Any, failure: str | None) -> None:
+        for turn in own.turns.values():
+            self._count(turn)
         if failure is None:
-            if next(self._ended) % _MOST_CALLS_AHEAD == 0:
-                wait_for(result)
+            self._pace(result)
             with contextlib.suppress(TypeError):  # a Python number, which no map returns
-                references = list(map(weakref.ref, jax.tree_util.tree_leaves(result)))
-                self._results.update(dict.fromkeys(own.names, references))
-        for pending in own.sampled:
+                self._results.update(dict.fromkeys(own.turns, _weak_leaves(result)))
+            if not self._task.baseline:
+                self._remember(own, result)
+        for pending in own.pending:
             self._writer.end(pending, result, failure)
-        if failure is None and own.unsampled:
-            values = _Snapshot((invocation.args, invocation.kwargs, result))
-            invocation.args = invocation.kwargs = None
-            for counted in own.unsampled:
-                self._latest[counted.turn.series] = _Latest(counted, invocation, values)
+
+    def _remember(self, own: _Underway, result: Any) -> None:
+        invocation, kept = own.invocation, None
+        for turn in own.turns.values():
+            if not turn.is_sampled:
+                kept = kept or _MaybeLast(invocation, result)
+                self._latest[turn.series] = turn, kept
+            elif _has_short_way(turn, (invocation.args, invocation.kwargs, result)):
+                self._thread.familiar[invocation.map] = turn
+            else:
+                self._thread.familiar.pop(invocation.map, None)
+
+    def _count(self, turn: Turn) -> None:
+        series = turn.series
+        self._tally.add((MOVED if turn.subject.moved else MAPPED, *series.key, series.ordered))
+
+    def _pace(self, result: Any) -> None:
+        if next(self._ended) % _MOST_CALLS_AHEAD == 0:
+            wait_for(result)
 
 
-def _is_ordered() -> bool:
-    """Whether calls from here come in the same order in every run, as those of a pool do not."""
-    is_worker = multiprocessing.parent_process() is not None and jax.process_count() == 1
-    return threading.current_thread() is threading.main_thread() and not is_worker
+def _has_short_way(turn: Turn, values: Any) -> bool:
+    """That way holds the `values` of one call until the next has been launched. It needs to know
+    which turn comes next, too, as only the one thread of an ordered series does."""
+    return turn.series.ordered and not turn.subject.is_held and is_small(values)
+
+
+def _weak_leaves(tree: Any) -> Callable[[], list[Any]]:
+    references = list(map(weakref.ref, jax.tree_util.tree_leaves(tree)))
+    return lambda: [reference() for reference in references]

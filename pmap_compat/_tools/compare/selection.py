@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import ast
 import inspect
+import multiprocessing
 import sys
 import threading
+import time
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import jax
 
 from pmap_compat._observers import Map
 from pmap_compat._roles import inferred
@@ -42,13 +47,25 @@ class Subject(NamedTuple):
     is_held: bool = False  # the call is an outer one, which only holds it
 
 
+@dataclass(eq=False, slots=True)
+class Series:
+    """The calls of one map, under the name of one function."""
+
+    key: FunctionKey
+    ordered: bool  # they come in the same order in every run, as those of a pool do not
+    numbers: list[int]  # the calls so far under that name, by any map: through pmap, and moved
+    uses: int = 0
+
+
 class Turn(NamedTuple):
     """The place of a call in its run."""
 
+    subject: Subject
+    series: Series
     number: int  # among the calls of its function and kind, pmap or moved
     overall: int  # among those of both kinds
-    series: Hashable  # the calls of one map
     is_sampled: bool
+    began: int
 
 
 class Sampler:
@@ -57,31 +74,42 @@ class Sampler:
     def __init__(self, limits: Limits, late_calls: bool) -> None:
         self._first, self._late_calls = limits.calls, late_calls
         self._lock = threading.Lock()
-        self._numbers: Counter[tuple[FunctionKey, bool]] = Counter()
-        self._uses: Counter[Hashable] = Counter()
+        self._numbers: dict[FunctionKey, list[int]] = defaultdict(lambda: [0, 0])
+        self._series: dict[Hashable, Series] = {}
         self._lines: dict[Hashable, list[Map]] = defaultdict(list)
-        self._series: weakref.WeakKeyDictionary[Map, Hashable] = weakref.WeakKeyDictionary()
+        self._origins: weakref.WeakKeyDictionary[Map, Hashable] = weakref.WeakKeyDictionary()
 
-    def admit(self, key: FunctionKey, map: Map, moved: bool, ordered: bool) -> Turn:
+    def series_of(self, subject: Subject, map: Map) -> Series:
+        key, ordered = (jax.process_index(), subject.name), _is_ordered()
         with self._lock:
-            series = key, self._series_of(map), ordered
-            self._numbers[key, moved] += 1
-            self._uses[series] += 1
-            number, use = self._numbers[key, moved], self._uses[series]
-            is_early = self._first is None or use <= self._first
-            is_sampled = is_early or (self._late_calls and use.bit_count() == 1)
-            return Turn(number, number + self._numbers[key, not moved], series, is_sampled)
+            which = key, self._origin(map), ordered
+            if which not in self._series:
+                self._series[which] = Series(key, ordered, self._numbers[key])
+            return self._series[which]
 
-    def _series_of(self, map: Map) -> Hashable:
+    def admit(self, subject: Subject, series: Series) -> Turn:
+        with self._lock:
+            is_sampled, numbers = self.picks_next(series), series.numbers
+            series.uses += 1
+            numbers[subject.moved] += 1
+            number, overall = numbers[subject.moved], sum(numbers)
+        return Turn(subject, series, number, overall, is_sampled, time.time_ns())
+
+    def picks_next(self, series: Series) -> bool:
+        use = series.uses + 1
+        is_early = self._first is None or use <= self._first
+        return is_early or (self._late_calls and use.bit_count() == 1)
+
+    def _origin(self, map: Map) -> Hashable:
         """Each map has its own, or a busy one would hide the calls of the others of its name."""
-        if map not in self._series:
+        if map not in self._origins:
             line = identify(map.fun), map.site
             known = self._lines[line]
             place = next((i for i, other in enumerate(known) if is_alike(map, other)), len(known))
             if place == len(known) < _MOST_MAPS_PER_LINE:
                 known.append(map)
-            self._series[map] = line, place
-        return self._series[map]
+            self._origins[map] = line, place
+        return self._origins[map]
 
 
 class Partners:
@@ -134,11 +162,12 @@ class Partners:
             return numbered
         return _fitting([numbered, *calls] if numbered else calls, args, kwargs) or numbered
 
-    def by_number(self, key: FunctionKey, turn: Turn, moved: bool) -> list[int]:
+    def by_number(self, turn: Turn) -> list[int]:
         """The positions of the recorded calls that this may turn out to be.
 
         That depends on whether the moved calls count, which is known only at the end of the run.
         """
+        key, moved = turn.series.key, turn.subject.moved
         numbers = dict.fromkeys([turn.overall] if moved else [turn.number, turn.overall])
         return [self._positions[key, n] for n in numbers if (key, n) in self._positions]
 
@@ -202,6 +231,11 @@ class Partners:
             file = str(inspect.getattr_static(module, "__file__", ""))  # wakes no lazy module
             if file.endswith(".py") and short_path(file, self._directory) in files:
                 yield from _qualified_names(ast.parse(Path(file).read_bytes()), "")
+
+
+def _is_ordered() -> bool:
+    is_worker = multiprocessing.parent_process() is not None and jax.process_count() == 1
+    return threading.current_thread() is threading.main_thread() and not is_worker
 
 
 def _fitting(calls: Sequence[SampledCall], args: Any, kwargs: Any) -> SampledCall | None:

@@ -67,9 +67,10 @@ class Task:
         # Each process numbers its calls from 1, so a repeated number shows that several made them.
         repeats = Counter((call.key, call.overall) for call in run.calls)
         for call in run.calls:
-            if repeats[call.key, call.overall] > 1:
-                totals = run.moved_totals if call.moved else run.totals
-                totals[call.key] = Total(totals[call.key].calls, ordered=False)
+            totals = run.moved_totals if call.moved else run.totals
+            total, is_only = totals[call.key], repeats[call.key, call.overall] == 1
+            # A call is counted once it returns, which an earlier one in another thread may not do.
+            totals[call.key] = Total(max(total.calls, call.number), total.ordered and is_only)
         return run
 
 

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from pmap_compat._observers import Map
-from pmap_compat._tools.compare import environment
+from pmap_compat._tools.compare import abridging, environment
 from pmap_compat._tools.compare.capture import capture, capture_arguments, is_lost, walk
 from pmap_compat._tools.compare.file_format import Encoder
-from pmap_compat._tools.compare.model import LOST, FunctionKey, Nodes, SampledCall
+from pmap_compat._tools.compare.model import LOST, Nodes, SampledCall
 from pmap_compat._tools.compare.rerun import CannotRerun, Rerunner, replayed
-from pmap_compat._tools.compare.selection import Partners, Subject, Turn
+from pmap_compat._tools.compare.selection import Partners, Series, Turn
 from pmap_compat._tools.compare.task import NOTE, Task, journal_entry
 from pmap_compat._tools.files import short_path
 from pmap_compat._tools.trace import outer_calls
@@ -35,21 +35,11 @@ class Invocation:
     site: tuple[str, int]
 
 
-class Counted(NamedTuple):
-    """An invocation's place in the run, under the name of one function."""
-
-    key: FunctionKey
-    subject: Subject
-    turn: Turn
-    ordered: bool
-    began: int
-
-
 @dataclass
 class Pending:
     """A call that is being read."""
 
-    counted: Counted
+    turn: Turn
     invocation: Invocation
     call: SampledCall
     partners: list[int] = field(default_factory=list)  # the recorded calls to check it against
@@ -62,24 +52,24 @@ class Writer:
     def __init__(self, task: Task, partners: Partners, journal: Journal, tally: Tally) -> None:
         self._task, self._partners, self._journal, self._tally = task, partners, journal, tally
         self._encoder, self._lock = Encoder(journal.attach), threading.Lock()
-        self._latest: dict[Hashable, tuple[SampledCall, environment.Environment]] = {}  # by series
-        self._failed: set[Hashable] = set()  # the series in which a call has differed
+        self._latest: dict[Series, tuple[SampledCall, environment.Environment]] = {}
+        self._failed: set[Series] = set()  # those in which a call has differed
         self._short_path = functools.cache(lambda file: short_path(file, task.directory))
 
     def begin(
         self,
-        counted: Counted,
+        turn: Turn,
         invocation: Invocation,
         sources: Callable[[], dict[int, str]],
         may_replay: bool,
     ) -> Pending | None:
         """Read the inputs of a call, unless it is neither sampled nor one of the baseline's."""
-        key, terms = counted.key, self._task.terms
-        partners = self._partners.by_number(key, counted.turn, counted.subject.moved)
-        is_wanted = counted.turn.is_sampled or bool(partners)
+        key, terms = turn.series.key, self._task.terms
+        partners = self._partners.by_number(turn)
+        is_wanted = turn.is_sampled or bool(partners)
         if not (is_wanted or self._partners.awaits(key)):
             return None
-        pending = Pending(counted, invocation, self._described(counted, invocation), partners)
+        pending = Pending(turn, invocation, self._described(turn, invocation), partners)
         pending.like = self._partners.template(key, partners, invocation.args, invocation.kwargs)
         try:
             if terms.replay and may_replay:
@@ -102,24 +92,25 @@ class Writer:
             call = self._with_outputs(pending, result)
             self._write(pending, self._repeated(pending, call, call.inputs))
 
-    def write_last(self, counted: Counted, invocation: Invocation, result: Any) -> None:
+    def write_last(self, turn: Turn, invocation: Invocation, result: Any) -> None:
         """Write a call that ended a while ago. Some of its arrays may since have been donated."""
         if wait_for([x for x in jax.tree.leaves(result) if not is_lost(x)]):
             return
-        pending = Pending(counted, invocation, self._described(counted, invocation))
-        earlier, setup = self._latest.get(counted.turn.series, (pending.call, None))
+        pending = Pending(turn, invocation, self._described(turn, invocation))
+        earlier, setup = self._latest.get(turn.series, (pending.call, None))
         self._read_inputs(pending, None)
+        call = self._with_outputs(pending, result)
         sources = {node.path: node.source for node in earlier.inputs}
-        inputs = tuple(replace(x, source=sources.get(x.path)) for x in pending.call.inputs)
-        call = replace(self._with_outputs(pending, result), inputs=inputs)
+        inputs = tuple(replace(x, source=sources.get(x.path)) for x in call.inputs)
+        call = replace(call, inputs=inputs)
         if setup == environment.current():  # or else the program has left a `with` block of JAX's
             call = self._repeated(pending, call, _refilled(call, earlier, result))
         self._write(pending, call)
 
-    def _described(self, counted: Counted, invocation: Invocation) -> SampledCall:
-        subject, turn = counted.subject, counted.turn
+    def _described(self, turn: Turn, invocation: Invocation) -> SampledCall:
+        subject = turn.subject
         return SampledCall(
-            *counted.key,
+            *turn.series.key,
             turn.number,
             self._place(*subject.definition),
             self._place(*invocation.site),
@@ -130,7 +121,7 @@ class Writer:
 
     def _replay(self, pending: Pending) -> None:
         invocation = pending.invocation
-        if not pending.counted.ordered:
+        if not pending.turn.series.ordered:
             self._note(f"replay of {pending.call.function}, whose calls come in no fixed order")
         elif pending.partners:
             recorded = self._partners.calls[pending.call.key][pending.partners[-1]]
@@ -138,10 +129,12 @@ class Writer:
             invocation.args, invocation.kwargs = arguments
 
     def _read_inputs(self, pending: Pending, sources: dict[int, str] | None) -> None:
+        args, kwargs = pending.invocation.args, pending.invocation.kwargs
+        abridges_later = not self._task.baseline and abridging.is_small((args, kwargs))
         inputs = capture_arguments(
-            pending.invocation.args,
-            pending.invocation.kwargs,
-            max_elements=self._task.limits.elements,
+            args,
+            kwargs,
+            max_elements=None if abridges_later else self._task.limits.elements,
             like=pending.like.inputs if pending.like else (),
             moved=pending.call.moved,
             sources=sources,
@@ -150,8 +143,11 @@ class Writer:
         pending.call = replace(pending.call, inputs=inputs)
 
     def _with_outputs(self, pending: Pending, result: Any) -> SampledCall:
-        like = pending.like.outputs if pending.like else ()
-        return replace(pending.call, outputs=self._read_outputs(result, like, pending.call.moved))
+        call, like = pending.call, pending.like.outputs if pending.like else ()
+        inputs = call.inputs
+        if not self._task.baseline:
+            inputs = abridging.abridged(inputs, result, self._task.limits.elements)
+        return replace(call, inputs=inputs, outputs=self._read_outputs(result, like, call.moved))
 
     def _read_outputs(self, result: Any, like: Nodes, moved: bool) -> Nodes:
         limit = self._task.limits.elements
@@ -173,7 +169,7 @@ class Writer:
             if not self._task.baseline:
                 return replace(call, stand_ins=rerunner.on_stand_ins(inputs, call.outputs))
             recorded, terms = self._partners.calls[call.key], self._task.terms
-            series, kept = pending.counted.turn.series, pending.kept
+            series, kept = pending.turn.series, pending.kept
             checks = [
                 rerunner.check(
                     position, recorded[position], call, kept, terms, series in self._failed
@@ -195,9 +191,9 @@ class Writer:
     def _write(self, pending: Pending, call: SampledCall) -> None:
         setup = environment.current()
         if call.error is None:
-            self._latest[pending.counted.turn.series] = call, setup
+            self._latest[pending.turn.series] = call, setup
         with self._lock:
-            self._journal.add(journal_entry(call, pending.counted.began, setup, self._encoder))
+            self._journal.add(journal_entry(call, pending.turn.began, setup, self._encoder))
 
     def _note(self, text: str) -> None:
         self._tally.add((NOTE, text))

@@ -36,7 +36,8 @@ RECORDING: dict[str, dict[str, Any]] = {
         "type": positive_integer,
         "default": Limits.elements,
         "metavar": "N",
-        "help": "record a summary of arrays of more than N elements (default: %(default)s)",
+        "help": "record a summary of arrays of more than N elements (default: %(default)s), "
+        "except for the batches of a small model",
     },
 }
 COMPARING: dict[str, dict[str, Any]] = {

@@ -74,8 +74,8 @@ def _read_whole(array: jax.Array) -> np.ndarray:
     """The whole array or, if other processes hold parts of it, the local shards stacked."""
     distinct: dict[str, tuple[Any, np.ndarray]] = {}
     for index, data in _shards(array):
-        if str(index) not in distinct:
-            distinct[str(index)] = index, _view(data)
+        if (name := str(index)) not in distinct:
+            distinct[name] = index, _view(data)
     pieces = list(distinct.values())
     if is_global(array):
         return np.array([values for _, values in pieces])

@@ -20,6 +20,8 @@ from pmap_compat._tools.files import map_file
 
 Key = tuple[Any, ...]
 MEETING_PLACE = "PMAP_COMPAT_FOLDER"
+_ROW = b"[%20d,%24d,%b]\n"  # of a tally, in a width that never changes
+_FOR_WRITING = os.O_WRONLY | getattr(os, "O_BINARY", 0)
 
 
 def meeting_place() -> str:
@@ -158,28 +160,34 @@ class Tally:
         self._lock = threading.RLock()
         self._path = os.fspath(self._spool.new_file(".tally"))
         self._size = 0
-        self._rows: dict[Key, tuple[int, int, int, bytes]] = {}  # offset, count, amount, JSON
+        self._rows: dict[Key, _TallyRow] = {}
 
     def add(self, key: Key, amount: int = 0) -> None:
         if self._pid != os.getpid():  # a forked child counts for itself
             self._start()
         with self._lock:
-            offset, count, total, name = self._rows.get(key) or self._new_row(key)
-            count, total = count + 1, total + amount
-            line = b"[%20d,%24d,%b]\n" % (count, total, name)
-            _write_at(self._path, offset, line)
-            self._rows[key] = offset, count, total, name
-            self._size = max(self._size, offset + len(line))
+            row = self._rows.get(key) or self._new_row(key)
+            row.count += 1
+            row.amount += amount
+            _write_at(self._path, row.offset, _ROW % (row.count, row.amount, row.key))
 
-    def _new_row(self, key: Key) -> tuple[int, int, int, bytes]:
-        Path(self._path).touch()
-        return self._size, 0, 0, json.dumps(key).encode()
+    def _new_row(self, key: Key) -> _TallyRow:
+        if not self._rows:  # only then, so that the loss of the file is noticed
+            Path(self._path).touch()
+        self._rows[key] = row = _TallyRow(json.dumps(key).encode(), self._size)
+        self._size += len(_ROW % (0, 0, row.key))
+        return row
+
+
+class _TallyRow:
+    def __init__(self, key: bytes, offset: int) -> None:
+        self.key, self.offset, self.count, self.amount = key, offset, 0, 0
 
 
 def _write_at(path: str, offset: int, data: bytes) -> None:
     # This runs at every call, and `open` is slower. A file that stayed open could be closed by the
     # program, and its number given to one of the program's own.
-    file = os.open(path, os.O_WRONLY | getattr(os, "O_BINARY", 0))
+    file = os.open(path, _FOR_WRITING)
     try:
         os.lseek(file, offset, os.SEEK_SET)
         os.write(file, data)
