@@ -15,6 +15,7 @@ from pmap_compat._tools.compare.verdict import comparison_json, comparison_text
 from tests.compare.watching import compare_with, record, record_then_compare
 
 ROWS = np.float32([[0.31, 0.57, 0.83], [0.12, 0.45, 0.78]])
+SPREAD = np.random.default_rng(0).uniform(1.1, 1.9, (2, 200)).astype("f")
 ULP = np.float32(1 + 2**-23)
 
 
@@ -169,6 +170,58 @@ def test_a_function_that_is_all_noise_fails_until_it_is_waived(tmp_path):
     (entry,) = json.loads(comparison_json(comparison))["unjudged"]
     assert entry["function"] == "chaos.<locals>.step"
     assert compare_with(tmp_path, lambda: program(ULP), ignore=["step:*"]).agrees
+
+
+def coarsely_rounded(tmp_path, function, before, after):
+    """The last argument of `function` stands for the rounding of a compiler, or for a fault."""
+
+    def program(change):
+        def step(x):
+            return function(x, np.float32(change)), jnp.tile(x, 4)
+
+        pmap_compat.pmap(step)(SPREAD)
+
+    return record_then_compare(tmp_path, lambda: program(before), lambda: program(after))
+
+
+@pytest.mark.parametrize(("ulps", "agrees"), [(5, True), (100, False)])
+def test_coarser_rounding_may_cross_a_kink_that_is_near(ulps, agrees, tmp_path):
+    def slope(x, error):
+        return 1 + 1e-3 * (x + error >= SPREAD[0, 0] + np.float32(ulps * 2**-23))
+
+    assert coarsely_rounded(tmp_path, slope, ulps * 2**-23, 0).agrees == agrees
+
+
+def residue(x):
+    """Zero, but for rounding."""
+    return sum(jnp.exp(jnp.log(n * x)) - n * x for n in (3, 5, 7, 11))
+
+
+@pytest.mark.parametrize(
+    ("function", "worse", "agrees"),
+    [
+        (lambda x, worse: (worse * residue(x)) ** 2, 8, True),
+        (lambda x, worse: (worse * residue(x)) ** 2, 100, False),
+        (lambda x, worse: worse * residue(x), 64, False),
+        (lambda x, worse: (worse * x) ** 2, 1.0001, False),
+    ],
+)
+def test_only_the_square_of_rounding_gets_a_wider_margin(function, worse, agrees, tmp_path):
+    comparison = coarsely_rounded(tmp_path, function, worse, 1)
+    assert comparison.agrees == agrees
+    assert ("Too noisy to judge: " in comparison_text(comparison)) == agrees
+
+
+def test_rows_that_are_equal_in_only_some_calls_may_come_apart_by_rounding(tmp_path):
+    def program(error):
+        def turn(x, push):
+            return x.at[1].add(1e-9 * (push + error) * lax.axis_index("i"))
+
+        mapped = pmap_compat.pmap(turn, "i")
+        for push in (0, 1):
+            mapped(np.float32([[1, 0], [1, 0]]), np.full(2, push, "f"))
+
+    assert record_then_compare(tmp_path, lambda: program(0), lambda: program(1)).agrees
 
 
 def test_a_side_effect_is_never_repeated(tmp_path):

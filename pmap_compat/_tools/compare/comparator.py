@@ -97,8 +97,8 @@ def unequal_row(rows: np.ndarray, tolerance: Tolerance = EXACT) -> tuple[int, Mi
     return None
 
 
-def nudged(values: np.ndarray, trial: int, dtype: str | None = None) -> np.ndarray:
-    """A copy with each floating-point value moved up or down by one unit in the last place.
+def nudged(values: np.ndarray, trial: int, dtype: str | None = None, ulps: int = 1) -> np.ndarray:
+    """A copy with each floating-point value moved up or down by `ulps` units in the last place.
 
     Equal values move alike, so replicas stay replicas. Whole numbers stay, since they are masks,
     labels or counts. An odd trial is the opposite of the one before it. `dtype` names a narrower
@@ -113,7 +113,8 @@ def nudged(values: np.ndarray, trial: int, dtype: str | None = None) -> np.ndarr
         wide = np.asarray(values, np.promote_types(_widened(values).dtype, np.float32))
         bits = wide.astype(np.float32).view(np.uint32)
         mixed = (bits ^ (bits >> 15)) * np.uint32((0x9E3779B1 + 0x3C6EF372 * (trial // 2)) % 2**32)
-        step = np.ldexp(wide.dtype.type(max(own, epsilon(dtype or "")) / 2), np.frexp(wide)[1])
+        gap = ulps * max(own, epsilon(dtype or ""))
+        step = np.ldexp(wide.dtype.type(gap / 2), np.frexp(wide)[1])
         moved = np.where(mixed >> 31 == trial % 2, wide + step, wide - step)
         return np.where(wide == np.rint(wide), wide, moved).astype(values.dtype)
 

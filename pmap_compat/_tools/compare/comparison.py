@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pmap_compat._tools.compare import alignment
@@ -15,6 +15,7 @@ from pmap_compat._tools.compare.model import (
     NO_CALLS,
     Exchange,
     FunctionKey,
+    Node,
     Nodes,
     Recording,
     Repeat,
@@ -29,8 +30,8 @@ from pmap_compat._tools.compare.nodes import (
     differences,
     rows_apart,
     state_of,
-    too_noisy,
 )
+from pmap_compat._tools.compare.noise import too_noisy
 
 _LADDER = [float(f"{digit}e{power}") for power in range(-12, 0) for digit in (1, 2, 5)]
 
@@ -182,7 +183,7 @@ class _Judge:
         self._comparison, self._tolerance = comparison, comparison.terms.tolerance
         self._positions = {}
         self._swamped: Counter[FunctionKey] = Counter()  # calls
-        # A drifted run is in another state, so only rows that are always equal must be so there.
+        # Rows that the baseline has apart in any call are equal in the others only by chance.
         self._ever_unequal: dict[FunctionKey, set[str]] = defaultdict(set)
         for key, calls in comparison.baseline.by_function().items():
             for position, call in enumerate(calls):
@@ -240,14 +241,14 @@ class _Judge:
         inputs = [entry for entry in inputs if entry.path not in drifted]
         if comparison.terms.replay:  # which asks to leave out the code between calls
             inputs = [entry for entry in inputs if entry.kind != "values"]
-        inputs = _merged(self._rows_apart(old, old.inputs, new.inputs), inputs)
+        inputs = _merged(self._rows_apart(old, old.inputs, new.inputs, {}), inputs)
         live = list(differences(old.outputs, new.outputs, self._tolerance))
         sides = Exchange(old.inputs, old.outputs), Exchange(new.inputs, new.outputs)
         outputs: list[Difference] = []
         is_judged = True
         checked = None if _differ_in_form(inputs) else self._check(old, new)
         if checked:
-            outputs, is_judged = self._on_equal_inputs(old.function, *checked)
+            outputs, is_judged = self._on_equal_inputs(old, *checked)
             self._swamped[old.key] += not is_judged
             if outputs:
                 sides = checked[0], Exchange(checked[0].inputs, checked[1].outputs)
@@ -255,7 +256,7 @@ class _Judge:
         if not outputs:
             may_drift = drift.is_possible and not inputs
             wrong = [entry for entry in live if entry.kind != "values" or not may_drift]
-            outputs = _merged(self._rows_apart(old, old.outputs, new.outputs), wrong)
+            outputs = _merged(self._rows_apart(old, old.outputs, new.outputs, {}), wrong)
         if not checked and live and not inputs and not outputs:
             is_judged = False
             if not any(node.kind == LOST for node in old.inputs):  # as only a last call's are
@@ -280,22 +281,23 @@ class _Judge:
         )
 
     def _on_equal_inputs(
-        self, function: str, reference: Exchange, check: Repeat
+        self, call: SampledCall, reference: Exchange, check: Repeat
     ) -> tuple[list[Difference], bool]:
         """The results that differ, and whether the noise left enough of them to judge by."""
         expected, state = reference.outputs, state_of(*reference)
         found = list(differences(expected, check.outputs, self._tolerance, state, check.noise))
-        if self._tolerance.atol is None:
-            found = _merged(list(rows_apart(expected, check.outputs, state)), found)
+        found = _merged(self._rows_apart(call, expected, check.outputs, state), found)
         if found or not check.noise:
             return found, True
         excused = {x.path for x in differences(expected, check.outputs, self._tolerance, state)}
         noisy, share = too_noisy(expected, state, {p: check.noise[p] for p in excused})
-        self._comparison.noisy.update((function, path) for path in noisy)
+        self._comparison.noisy.update((call.function, path) for path in noisy)
         return [], share <= 0.5
 
-    def _rows_apart(self, call: SampledCall, old: Nodes, new: Nodes) -> list[Difference]:
-        found = rows_apart(old, new, {}) if self._tolerance.atol is None else ()
+    def _rows_apart(
+        self, call: SampledCall, old: Nodes, new: Nodes, state: Mapping[str, Node]
+    ) -> list[Difference]:
+        found = rows_apart(old, new, state) if self._tolerance.atol is None else ()
         return [entry for entry in found if entry.path not in self._ever_unequal[call.key]]
 
 

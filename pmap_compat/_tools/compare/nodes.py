@@ -11,7 +11,7 @@ from types import MappingProxyType
 import numpy as np
 
 from pmap_compat._equality import odd_row
-from pmap_compat._tools.compare.comparator import NOISE_MARGIN, epsilon, mismatch, peak, spread
+from pmap_compat._tools.compare.comparator import NOISE_MARGIN, epsilon, mismatch, peak
 from pmap_compat._tools.compare.model import (
     LOST,
     NO_NOISE,
@@ -34,7 +34,6 @@ from pmap_compat._tools.compare.packing import (
 _SUM_MARGIN = 7.0
 # The share of an array's largest value that another order of operations may well move.
 _ROUNDING = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2, "float64": 1e-10}
-_NOISY_SHARE = 0.25  # of a result, or of the change in a piece of state
 _GLANCE = 256  # elements that suffice to tell which input a result was updated from
 
 ROWS_APART = "its rows were equal to the bit, and now differ"
@@ -141,44 +140,6 @@ def rows_apart(old: Nodes, new: Nodes, state: Mapping[str, Node]) -> Iterator[Di
             # Bits that differ may be equal values, such as -0.0 and 0.0.
             if is_kept_equal and (now.summary or odd_row(elements(now).reshape(now.shape))):
                 yield Difference(node.path, "values", ROWS_APART)
-
-
-def noise_between(
-    outputs: Nodes, nudged: Nodes, state: Mapping[str, Node], nudged_inputs: Nodes
-) -> Iterator[tuple[str, Noise]]:
-    """The noise of each result, from one call on nudged inputs."""
-    moved = {node.path: node.array for node in nudged_inputs}
-    for node, plain, other in array_pairs(outputs, nudged):
-        origin = state.get(node.path)
-        starts = [origin.array, moved.get(origin.path)] if origin else []
-        before, after = [elements(x) if x else None for x in starts] or (None, None)
-        noise = spread(elements(plain), elements(other), before, after, node.kind)
-        if plain.summary and other.summary:
-            sums = spread(blocks(plain.summary)[:, 2:], blocks(other.summary)[:, 2:]).largest
-            if not plain.summary.blocks:  # integers, which have a digest alone
-                sums = float(plain.summary.digest != other.summary.digest)
-            noise = noise._replace(sums=sums)
-        yield node.path, noise
-
-
-def too_noisy(
-    outputs: Nodes, state: Mapping[str, Node], noise: Mapping[str, Noise]
-) -> tuple[list[str], float]:
-    """The leaves whose noise could hide a fault, and the share of the results that it swamps."""
-    paths, swamped, total = [], 0, 0
-    for node in outputs:
-        if node.array is None:
-            continue
-        size, values = summarized_size(node.array), elements(node.array).astype(np.complex128)
-        if (origin := state.get(node.path)) and origin.array:
-            values -= elements(origin.array)
-        limit = _NOISY_SHARE * peak(values) / NOISE_MARGIN
-        own = noise.get(node.path, NO_NOISE)
-        if own.largest > limit:
-            paths.append(node.path)
-        swamped += size * (own.typical > limit)
-        total += size
-    return paths, swamped / max(total, 1)
 
 
 def _title(node: Node) -> str:

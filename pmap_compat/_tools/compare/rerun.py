@@ -10,7 +10,6 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -33,16 +32,10 @@ from pmap_compat._tools.compare.model import (
     SampledCall,
     Terms,
 )
-from pmap_compat._tools.compare.nodes import (
-    are_identical,
-    differences,
-    noise_between,
-    state_of,
-)
+from pmap_compat._tools.compare.nodes import are_identical, differences, state_of
+from pmap_compat._tools.compare.noise import Trials, Values
 from pmap_compat._tools.compare.packing import unpack
 from pmap_compat._tools.trace.reading import is_key, shape_of
-
-Values = Mapping[str, np.ndarray]  # by path, in the recorded layout
 
 _CLUSTER_TRIALS = 6
 
@@ -207,7 +200,10 @@ class Rerunner:
 
         trials = _CLUSTER_TRIALS if in_lockstep else 2 if has_failed else comparator.TRIALS
         trials = trials if tolerance.atol is None else 0
-        noise = self.noise(Exchange(inputs, outputs), state, kept, trials, differs)
+        call = Exchange(inputs, outputs)
+        noise = self.noise(call, state, kept, trials, differs)
+        if trials == comparator.TRIALS and differs(noise) and not self._obstacle:
+            noise = self._trials(call, state, kept).widened(noise, differs)
         return Repeat(position, reference is not recorded, outputs, noise, differs(noise))
 
     def noise(
@@ -223,11 +219,12 @@ class Rerunner:
         for trial in range(trials):
             if not (self._in_lockstep or differs(noise)) or self._obstacle:
                 break
-            nudged, values = _nudged(call.inputs, kept, trial, self._traits.narrowest)
-            results = self._run(nudged, call.outputs, values)
-            for path, measured in noise_between(call.outputs, results, state, nudged):
+            for path, measured in self._trials(call, state, kept).measure(trial):
                 noise[path] = noise.get(path, NO_NOISE) | measured
         return noise
+
+    def _trials(self, call: Exchange, state: Mapping[str, Node], kept: Values) -> Trials:
+        return Trials(self._run, call, state, kept, self._traits.narrowest)
 
     def _run(self, inputs: Nodes, like: Nodes, kept: Values) -> Nodes:
         if self._obstacle:
@@ -261,24 +258,6 @@ def _equations(holder: Any) -> Iterator[Any]:
 def _count_nans(nodes: Nodes) -> int:
     stored = (np.frombuffer(node.array.data, node.array.storage) for node in nodes if node.array)
     return sum(bool((values != values).any()) for values in stored)
-
-
-def _nudged(inputs: Nodes, kept: Values, trial: int, narrowest: str) -> tuple[Nodes, Values]:
-    """The nodes, and the kept values, with each element moved by one unit in the last place."""
-    nodes, values = [], dict(kept)
-    for node in inputs:
-        if node.array and comparator.epsilon(node.kind):
-            dtype = max(node.kind, narrowest, key=comparator.epsilon)
-            stored = np.frombuffer(node.array.data, node.array.storage)
-            data = comparator.nudged(stored, trial, dtype).tobytes()
-            if node.path in kept:
-                whole = kept[node.path]
-                rows = whole[:1] if node.array.equal_rows else whole
-                moved = comparator.nudged(rows, trial, dtype)
-                values[node.path] = np.broadcast_to(moved, whole.shape)
-            node = replace(node, array=replace(node.array, data=data))
-        nodes.append(node)
-    return tuple(nodes), values
 
 
 def _like(leaf: Any, dtype: str, rows: np.ndarray) -> Any:
