@@ -224,6 +224,23 @@ def test_rows_that_are_equal_in_only_some_calls_may_come_apart_by_rounding(tmp_p
     assert record_then_compare(tmp_path, lambda: program(0), lambda: program(1)).agrees
 
 
+@pytest.mark.parametrize(
+    ("before", "elements", "agrees", "is_noted"),
+    [("float32", 100, False, False), ("bfloat16", 100, True, False), ("float32", 999, True, True)],
+)
+def test_precision_that_was_lost_is_no_rounding(before, elements, agrees, is_noted, tmp_path):
+    def program(dtype, rounding):
+        def step(x):
+            return lax.pmean((rounding * x).astype(dtype), "i").astype("f")
+
+        pmap_compat.pmap(step, "i")(SPREAD)
+
+    record(tmp_path, lambda: program(before, 1), elements=elements)
+    comparison = compare_with(tmp_path, lambda: program("bfloat16", 1.001))
+    assert comparison.agrees == agrees
+    assert ("within the rounding of bfloat16" in comparison_text(comparison)) == is_noted
+
+
 def test_a_side_effect_is_never_repeated(tmp_path):
     seen = []
 
@@ -323,6 +340,11 @@ def test_the_likely_cause_is_named(function, second, cause, tmp_path):
         tmp_path, lambda: program(False), lambda: program(True), ignore=["args[2]"]
     )
     assert cause in json.loads(comparison_json(comparison))["causes"][0]
+
+
+def test_a_result_that_is_merely_far_smaller_has_no_factor(tmp_path):
+    comparison = coarsely_rounded(tmp_path, lambda x, scale: scale * jnp.sin(x / scale), 1, 0.001)
+    assert not comparison.agrees and "Likely cause" not in comparison_text(comparison)
 
 
 def test_the_last_call_keeps_the_inputs_that_it_had(tmp_path):

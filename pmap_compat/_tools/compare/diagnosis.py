@@ -92,7 +92,8 @@ def _about_factor(
     for what, was, got in candidates:
         factor = was @ got / (was @ was)
         residual = np.linalg.norm(got - factor * was)
-        if not residual <= _FACTOR_RESIDUAL * np.linalg.norm(got - was):
+        # Anything that is far smaller would fit a factor near 0.
+        if not residual <= _FACTOR_RESIDUAL * min(np.linalg.norm(got - was), np.linalg.norm(got)):
             continue
         text = f"{what} is {factor:.3g} times the recorded one"
         if rows > 1 and math.isclose(factor, rows, rel_tol=0.02):

@@ -145,6 +145,7 @@ class Encoder:
         return {name: getattr(call, name) for name in plain} | {
             **self._exchange(call),
             "stand_ins": call.stand_ins and self._exchange(call.stand_ins),
+            "narrowest": call.narrowest,
         }
 
     def nodes(self, nodes: Nodes) -> list[dict[str, Any]]:
@@ -219,6 +220,7 @@ def decode_call(fields: Any, data: memoryview, version: int = VERSION) -> Sample
         error=_get(fields, "error", str, None),
         through=_get(fields, "through", str, None) if version > 2 else None,
         stand_ins=None if stand_ins is None else exchange(stand_ins),
+        narrowest=_checked(fields.get("narrowest"), "narrowest", (str, None)),
     )
 
 

@@ -120,6 +120,7 @@ class SampledCall:
     error: str | None = None  # the type of the exception, for a call that raised
     through: str | None = None  # the outer call whose values these are, such as "jit of train"
     stand_ins: Exchange | None = None  # if `inputs` are not whole: a call that can be repeated
+    narrowest: str | None = None  # the least precise type that it computes in, if it was traced
     # These are known of a run that is being compared, and are never stored in a baseline.
     moved: bool = False  # made through jit or shard_map, and numbered among such calls
     overall: int = 0  # its number among the calls of both kinds

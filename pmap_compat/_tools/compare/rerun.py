@@ -122,6 +122,7 @@ class Rerunner:
         arguments: tuple[Any, Any],
         read: Callable[[Any, Nodes], Nodes],
         in_lockstep: bool,
+        recorded_narrowest: str | None = None,
     ) -> None:
         """`read` captures a result in the form of some nodes.
 
@@ -129,7 +130,7 @@ class Rerunner:
         it equally often, whatever it finds, or their collectives would hang.
         """
         self._map, self._proceed, self._read, self._in_lockstep = map, proceed, read, in_lockstep
-        self._pattern = _Pattern(*arguments)
+        self._pattern, self._recorded_narrowest = _Pattern(*arguments), recorded_narrowest
 
     @functools.cached_property
     def _traits(self) -> _Traits:
@@ -137,6 +138,12 @@ class Rerunner:
         if signature not in known:
             known[signature] = _traits_of(self._proceed, self._pattern)
         return known[signature]
+
+    @property
+    def narrowest(self) -> str:
+        """The type whose rounding is excused. Precision lost since the recording is a change."""
+        own = self._traits.narrowest
+        return min(own, self._recorded_narrowest or own, key=comparator.epsilon)
 
     @property
     def _obstacle(self) -> str | None:
@@ -224,7 +231,7 @@ class Rerunner:
         return noise
 
     def _trials(self, call: Exchange, state: Mapping[str, Node], kept: Values) -> Trials:
-        return Trials(self._run, call, state, kept, self._traits.narrowest)
+        return Trials(self._run, call, state, kept, self.narrowest)
 
     def _run(self, inputs: Nodes, like: Nodes, kept: Values) -> Nodes:
         if self._obstacle:

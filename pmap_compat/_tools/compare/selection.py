@@ -20,6 +20,7 @@ import jax
 from pmap_compat._observers import Map
 from pmap_compat._roles import inferred
 from pmap_compat._tools.compare.capture import argument_leaves
+from pmap_compat._tools.compare.comparator import epsilon
 from pmap_compat._tools.compare.model import (
     FunctionKey,
     Limits,
@@ -183,6 +184,11 @@ class Partners:
                     self._awaited[key].remove(position)
                     return position
         return None
+
+    def narrowest(self, key: FunctionKey) -> str | None:
+        """The least precise type that the recorded function computed in, if that is known."""
+        known = (call.narrowest for call in self.calls.get(key, ()) if call.narrowest)
+        return max(known, key=epsilon, default=None)
 
     def is_in_lockstep(self, call: SampledCall, processes: int) -> bool:
         """Whether every process of a cluster recorded this call, and can make it again."""

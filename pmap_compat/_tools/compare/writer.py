@@ -14,6 +14,7 @@ import numpy as np
 from pmap_compat._observers import Map
 from pmap_compat._tools.compare import abridging, environment
 from pmap_compat._tools.compare.capture import capture, capture_arguments, is_lost, walk
+from pmap_compat._tools.compare.comparator import epsilon
 from pmap_compat._tools.compare.file_format import Encoder
 from pmap_compat._tools.compare.model import LOST, Nodes, SampledCall
 from pmap_compat._tools.compare.rerun import CannotRerun, Rerunner, replayed
@@ -165,9 +166,11 @@ class Writer:
                 (invocation.args, invocation.kwargs),
                 lambda result, like: self._read_outputs(result, like, call.moved),
                 in_lockstep=self._partners.is_in_lockstep(call, jax.process_count()),
+                recorded_narrowest=self._partners.narrowest(call.key),
             )
             if not self._task.baseline:
-                return replace(call, stand_ins=rerunner.on_stand_ins(inputs, call.outputs))
+                stand_ins = rerunner.on_stand_ins(inputs, call.outputs)
+                return replace(call, stand_ins=stand_ins, narrowest=rerunner.narrowest)
             recorded, terms = self._partners.calls[call.key], self._task.terms
             series, kept = pending.turn.series, pending.kept
             checks = [
@@ -178,6 +181,8 @@ class Writer:
             ]
             if all(check.differs for check in checks):
                 self._failed.add(series)
+            elif any(check.noise for check in checks):
+                self._note_precision(call, rerunner.narrowest)
             return replace(call, checks=tuple(checks))
         except CannotRerun as error:
             obstacle = str(error)
@@ -187,6 +192,13 @@ class Writer:
         if not self._task.baseline:
             self._note(f"stand-ins for the large or donated inputs of {call.function}: {obstacle}")
         return replace(call, obstacle=obstacle)
+
+    def _note_precision(self, call: SampledCall, narrowest: str) -> None:
+        if epsilon(narrowest) > epsilon("float32") and not self._partners.narrowest(call.key):
+            self._note(
+                f"differences in {call.function} within the rounding of {narrowest}, which it "
+                "computes in; the baseline does not say whether it did so before"
+            )
 
     def _write(self, pending: Pending, call: SampledCall) -> None:
         setup = environment.current()
