@@ -200,13 +200,15 @@ def residue(x):
 @pytest.mark.parametrize(
     ("function", "worse", "agrees"),
     [
-        (lambda x, worse: (worse * residue(x)) ** 2, 8, True),
+        (lambda x, worse: worse * residue(x), 30, True),
+        (lambda x, worse: worse * residue(x), 300, False),
+        (lambda x, worse: (worse * residue(x)) ** 2, 16, True),
         (lambda x, worse: (worse * residue(x)) ** 2, 100, False),
-        (lambda x, worse: worse * residue(x), 64, False),
+        (lambda x, worse: worse * jnp.sin(3e4 * x), 1.2, False),  # sensitive, but no rounding
         (lambda x, worse: (worse * x) ** 2, 1.0001, False),
     ],
 )
-def test_only_the_square_of_rounding_gets_a_wider_margin(function, worse, agrees, tmp_path):
+def test_only_what_is_mostly_rounding_gets_a_wider_margin(function, worse, agrees, tmp_path):
     comparison = coarsely_rounded(tmp_path, function, worse, 1)
     assert comparison.agrees == agrees
     assert ("Too noisy to judge: " in comparison_text(comparison)) == agrees

@@ -26,7 +26,7 @@ Values = Mapping[str, np.ndarray]  # by path, in the recorded layout
 _NOISY_SHARE = 0.25  # of a result, or of the change in a piece of state
 _ROUNDING_SHARE = 0.005  # likewise; float32 has then lost most of its digits
 _WIDE_NUDGE = 8  # units in the last place
-_SQUARED_MARGIN = 2 * NOISE_MARGIN  # on top of the usual one
+_WORSE = 8  # how much more the baseline's compiler may have rounded, on top of the usual margin
 
 
 class Trials(NamedTuple):
@@ -53,16 +53,29 @@ class Trials(NamedTuple):
         """
         if epsilon(self.narrowest) > epsilon("float32"):  # One such unit covers any long sum.
             return noise
-        noise = dict(noise)
+        wider = dict(noise)
         least: dict[str, float] = {}
         for trial in range(TRIALS, 2 * TRIALS):
             for path, measured in self.measure(trial, _WIDE_NUDGE):
-                noise[path] = noise.get(path, NO_NOISE) | measured.scaled(2 / _WIDE_NUDGE)
+                wider[path] = wider.get(path, NO_NOISE) | measured.scaled(2 / _WIDE_NUDGE)
                 least[path] = min(least.get(path, math.inf), measured.typical)
-            if not differs(noise):
-                return noise
-        squares = _squares_of_rounding(self.call.outputs, self.state, least)
-        return noise | {path: noise[path].scaled(_SQUARED_MARGIN) for path in squares}
+            if not differs(wider):
+                return wider
+        for node in self.call.outputs:
+            narrow, wide = noise.get(node.path, NO_NOISE).typical, least.get(node.path, 0)
+            if node.array and self._is_residue(node, narrow, wide):
+                is_square = (elements(node.array).real >= 0).all()  # as Adam's second moment is
+                wider[node.path] = wider[node.path].scaled(_WORSE**2 if is_square else _WORSE)
+        return wider
+
+    def _is_residue(self, result: Node, narrow: float, wide: float) -> bool:
+        """Whether it is mostly rounding, as a gradient is that is truly zero.
+
+        Every trial then moves most of its elements, and a `wide` one hardly more than a `narrow`.
+        """
+        if not (epsilon(result.kind) and 0 < wide <= 2 * narrow):
+            return False
+        return bool(wide > _ROUNDING_SHARE * np.median(np.abs(_own_part(result, self.state))))
 
     def _nudged(self, trial: int, ulps: int) -> tuple[Nodes, Values]:
         nodes, values = [], dict(self.kept)
@@ -114,21 +127,6 @@ def _noise_between(
                 sums = float(plain.summary.digest != other.summary.digest)
             noise = noise._replace(sums=sums)
         yield node.path, noise
-
-
-def _squares_of_rounding(
-    outputs: Nodes, state: Mapping[str, Node], least_noise: Mapping[str, float]
-) -> Iterator[str]:
-    """The results that look like Adam's second moment of a gradient that is truly zero.
-
-    They are never negative, and every trial moved most of their elements by a visible share.
-    """
-    for node in outputs:
-        if node.array and epsilon(node.kind) and least_noise.get(node.path):
-            is_square = (elements(node.array).real >= 0).all()
-            size = np.median(np.abs(_own_part(node, state)))
-            if is_square and least_noise[node.path] > _ROUNDING_SHARE * size:
-                yield node.path
 
 
 def _own_part(result: Node, state: Mapping[str, Node]) -> np.ndarray:
