@@ -190,7 +190,9 @@ def test_large_arguments_are_let_go_before_the_next_call(monkeypatch):
     assert alive == [1] * 12
 
 
-def test_a_call_that_never_returns_leaves_the_baseline_readable(tmp_path):
+def test_a_call_that_never_returns_leaves_the_baseline_readable(tmp_path, monkeypatch):
+    # The held call ends after the recording, and leaves its notice of that in this folder.
+    monkeypatch.setenv(spool.MEETING_PLACE, str(tmp_path))
     entered, released = threading.Event(), threading.Event()
 
     def hold(map, proceed, args, kwargs):
