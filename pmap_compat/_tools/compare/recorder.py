@@ -166,7 +166,8 @@ class Recorder:
         self._latest.pop(series, None)  # The call may need its memory.
         if turn.is_sampled or self._task.baseline:
             pending = self._writer.begin(turn, own.invocation, self._sources, may_replay)
-            own.pending += [pending] if pending else []
+            if pending is not None:
+                own.pending.append(pending)
 
     def _sources(self) -> dict[int, str]:
         return {

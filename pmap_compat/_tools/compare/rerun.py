@@ -209,9 +209,11 @@ class Rerunner:
         trials = trials if tolerance.atol is None else 0
         call = Exchange(inputs, outputs)
         noise = self.noise(call, state, kept, trials, differs)
-        if trials == comparator.TRIALS and differs(noise) and not self._obstacle:
+        is_different = differs(noise)
+        if is_different and trials == comparator.TRIALS and not self._obstacle:
             noise = self._trials(call, state, kept).widened(noise, differs)
-        return Repeat(position, reference is not recorded, outputs, noise, differs(noise))
+            is_different = differs(noise)
+        return Repeat(position, reference is not recorded, outputs, noise, is_different)
 
     def noise(
         self,
