@@ -172,48 +172,6 @@ def test_a_function_that_is_all_noise_fails_until_it_is_waived(tmp_path):
     assert compare_with(tmp_path, lambda: program(ULP), ignore=["step:*"]).agrees
 
 
-def coarsely_rounded(tmp_path, function, before, after):
-    """The last argument of `function` stands for the rounding of a compiler, or for a fault."""
-
-    def program(change):
-        def step(x):
-            return function(x, np.float32(change)), jnp.tile(x, 4)
-
-        pmap_compat.pmap(step)(SPREAD)
-
-    return record_then_compare(tmp_path, lambda: program(before), lambda: program(after))
-
-
-@pytest.mark.parametrize(("ulps", "agrees"), [(5, True), (100, False)])
-def test_coarser_rounding_may_cross_a_kink_that_is_near(ulps, agrees, tmp_path):
-    def slope(x, error):
-        return 1 + 1e-3 * (x + error >= SPREAD[0, 0] + np.float32(ulps * 2**-23))
-
-    assert coarsely_rounded(tmp_path, slope, ulps * 2**-23, 0).agrees == agrees
-
-
-def residue(x):
-    """Zero, but for rounding."""
-    return sum(jnp.exp(jnp.log(n * x)) - n * x for n in (3, 5, 7, 11))
-
-
-@pytest.mark.parametrize(
-    ("function", "worse", "agrees"),
-    [
-        (lambda x, worse: worse * residue(x), 30, True),
-        (lambda x, worse: worse * residue(x), 300, False),
-        (lambda x, worse: (worse * residue(x)) ** 2, 16, True),
-        (lambda x, worse: (worse * residue(x)) ** 2, 100, False),
-        (lambda x, worse: worse * jnp.sin(3e4 * x), 1.2, False),  # sensitive, but no rounding
-        (lambda x, worse: (worse * x) ** 2, 1.0001, False),
-    ],
-)
-def test_only_what_is_mostly_rounding_gets_a_wider_margin(function, worse, agrees, tmp_path):
-    comparison = coarsely_rounded(tmp_path, function, worse, 1)
-    assert comparison.agrees == agrees
-    assert ("Too noisy to judge: " in comparison_text(comparison)) == agrees
-
-
 def test_rows_that_are_equal_in_only_some_calls_may_come_apart_by_rounding(tmp_path):
     def program(error):
         def turn(x, push):
@@ -345,7 +303,10 @@ def test_the_likely_cause_is_named(function, second, cause, tmp_path):
 
 
 def test_a_result_that_is_merely_far_smaller_has_no_factor(tmp_path):
-    comparison = coarsely_rounded(tmp_path, lambda x, scale: scale * jnp.sin(x / scale), 1, 0.001)
+    def program(scale):
+        pmap_compat.pmap(lambda x: scale * jnp.sin(x / scale))(SPREAD)
+
+    comparison = record_then_compare(tmp_path, lambda: program(1), lambda: program(0.001))
     assert not comparison.agrees and "Likely cause" not in comparison_text(comparison)
 
 

@@ -51,6 +51,9 @@ class Noise(NamedTuple):
     def __or__(self, other: Noise) -> Noise:
         return Noise(*map(max, self, other))
 
+    def __and__(self, other: Noise) -> Noise:
+        return Noise(*map(min, self, other))
+
     def scaled(self, factor: float) -> Noise:
         return Noise(*(factor * size for size in self))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -22,60 +22,69 @@ from pmap_compat._tools.compare.nodes import array_pairs
 from pmap_compat._tools.compare.packing import blocks, elements, summarized_size
 
 Values = Mapping[str, np.ndarray]  # by path, in the recorded layout
+Run = Callable[[Nodes, Nodes, Values], Nodes]  # takes inputs, a form for results, and `kept`
+Differs = Callable[[Mapping[str, Noise]], bool]  # whether a call does so even with this noise
 
 _NOISY_SHARE = 0.25  # of a result, or of the change in a piece of state
-_ROUNDING_SHARE = 0.005  # likewise; float32 has then lost most of its digits
-_WIDE_NUDGE = 8  # units in the last place
-_WORSE = 8  # how much more the baseline's compiler may have rounded, on top of the usual margin
+# In units in the last place:
+_KINK_NUDGE = 8  # about as far as a long sum usually errs
+_WIDEST_NUDGE = 256  # times the margin, further than any errs
 
 
 class Trials(NamedTuple):
     """Calls of a function on nudged copies of the inputs of `call`."""
 
-    run: Callable[[Nodes, Nodes, Values], Nodes]  # takes inputs, a form for results, and `kept`
+    run: Run
     call: Exchange
     state: Mapping[str, Node]
     kept: Values  # of the inputs that `call` has only as summaries
     narrowest: str  # the type with the least precision that the function computes in
 
-    def measure(self, trial: int, ulps: int = 1) -> Iterator[tuple[str, Noise]]:
-        inputs, values = self._nudged(trial, ulps)
-        results = self.run(inputs, self.call.outputs, values)
-        return _noise_between(self.call.outputs, results, self.state, inputs)
+    def noise(self, count: int, differs: Differs) -> dict[str, Noise]:
+        """The noise of each result, measured for as long as the call `differs` even with it."""
+        return _gathered((self._measure(trial, 1) for trial in range(count)), differs)
 
     def widened(
-        self, noise: dict[str, Noise], differs: Callable[[Mapping[str, Noise]], bool]
+        self, noise: dict[str, Noise], differs: Differs, with_old_kernels: Run | None
     ) -> dict[str, Noise]:
-        """`noise`, allowing for a baseline whose compiler rounded long sums worse than this one.
+        """`noise`, allowing for a baseline whose compiler rounded long sums worse than this one."""
+        if with_old_kernels is None:
+            return self._with_wide_nudges(noise, differs)
+        old = self._replace(run=with_old_kernels)
+        wider = old._with_wide_nudges(noise, differs)
+        if differs(wider):
+            return wider
+        # That counted any gap between the two kernels as rounding, even a fault of the new one.
+        # So a result keeps only as much of it as wide nudges move the old kernels' own result.
+        own = with_old_kernels(self.call.inputs, self.call.outputs, self.kept)
+        old = old._replace(call=self.call._replace(outputs=own))
 
-        Such rounding crosses kinks that one unit does not reach. What a wide nudge moves counts
-        for less, so that a smooth function gains only a factor of two.
+        def within(reach: Mapping[str, Noise]) -> dict[str, Noise]:
+            return _merged(
+                noise, {path: reach[path] & wider[path] for path in reach.keys() & wider}
+            )
+
+        trials = (old._measure(trial, _WIDEST_NUDGE) for trial in range(TRIALS))
+        return within(_gathered(trials, lambda reach: differs(within(reach))))
+
+    def _with_wide_nudges(self, noise: dict[str, Noise], differs: Differs) -> dict[str, Noise]:
+        """Every other pair of trials is wide, to cross the kinks that a coarse sum does.
+
+        What those move counts for less, so that a smooth function gains only a factor of two.
         """
-        if epsilon(self.narrowest) > epsilon("float32"):  # One such unit covers any long sum.
-            return noise
-        wider = dict(noise)
-        least: dict[str, float] = {}
-        for trial in range(TRIALS, 2 * TRIALS):
-            for path, measured in self.measure(trial, _WIDE_NUDGE):
-                wider[path] = wider.get(path, NO_NOISE) | measured.scaled(2 / _WIDE_NUDGE)
-                least[path] = min(least.get(path, math.inf), measured.typical)
-            if not differs(wider):
-                return wider
-        for node in self.call.outputs:
-            narrow, wide = noise.get(node.path, NO_NOISE).typical, least.get(node.path, 0)
-            if node.array and self._is_residue(node, narrow, wide):
-                is_square = (elements(node.array).real >= 0).all()  # as Adam's second moment is
-                wider[node.path] = wider[node.path].scaled(_WORSE**2 if is_square else _WORSE)
-        return wider
+        trials = (
+            self._measure(trial, _KINK_NUDGE, 2 / _KINK_NUDGE)
+            if trial // 2 % 2
+            else self._measure(trial, 1)
+            for trial in range(TRIALS, 3 * TRIALS)
+        )
+        return _gathered(itertools.chain([noise], trials), differs)
 
-    def _is_residue(self, result: Node, narrow: float, wide: float) -> bool:
-        """Whether it is mostly rounding, as a gradient is that is truly zero.
-
-        Every trial then moves most of its elements, and a `wide` one hardly more than a `narrow`.
-        """
-        if not (epsilon(result.kind) and 0 < wide <= 2 * narrow):
-            return False
-        return bool(wide > _ROUNDING_SHARE * np.median(np.abs(_own_part(result, self.state))))
+    def _measure(self, trial: int, ulps: int, weight: float = 1) -> dict[str, Noise]:
+        inputs, values = self._nudged(trial, ulps)
+        results = self.run(inputs, self.call.outputs, values)
+        found = _noise_between(self.call.outputs, results, self.state, inputs)
+        return {path: noise.scaled(weight) for path, noise in found}
 
     def _nudged(self, trial: int, ulps: int) -> tuple[Nodes, Values]:
         nodes, values = [], dict(self.kept)
@@ -91,6 +100,17 @@ class Trials(NamedTuple):
                 node = replace(node, array=replace(node.array, data=data))
             nodes.append(node)
         return tuple(nodes), values
+
+
+def _gathered(trials: Iterator[dict[str, Noise]], differs: Differs) -> dict[str, Noise]:
+    noise: dict[str, Noise] = {}
+    while differs(noise) and (trial := next(trials, None)) is not None:
+        noise = _merged(noise, trial)
+    return noise
+
+
+def _merged(noise: dict[str, Noise], more: dict[str, Noise]) -> dict[str, Noise]:
+    return noise | {path: noise.get(path, NO_NOISE) | size for path, size in more.items()}
 
 
 def too_noisy(

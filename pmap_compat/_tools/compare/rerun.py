@@ -19,11 +19,10 @@ import numpy as np
 from pmap_compat import _events
 from pmap_compat._observers import Map
 from pmap_compat._roles import inferred
-from pmap_compat._tools.compare import comparator
+from pmap_compat._tools.compare import comparator, old_kernels
 from pmap_compat._tools.compare.alignment import patterns_for
 from pmap_compat._tools.compare.capture import argument_leaves
 from pmap_compat._tools.compare.model import (
-    NO_NOISE,
     Exchange,
     Node,
     Nodes,
@@ -33,7 +32,7 @@ from pmap_compat._tools.compare.model import (
     Terms,
 )
 from pmap_compat._tools.compare.nodes import are_identical, differences, state_of
-from pmap_compat._tools.compare.noise import Trials, Values
+from pmap_compat._tools.compare.noise import Differs, Trials, Values
 from pmap_compat._tools.compare.packing import unpack
 from pmap_compat._tools.trace.reading import is_key, shape_of
 
@@ -205,42 +204,40 @@ class Rerunner:
             found = differences(expected, outputs, tolerance, state, noise)
             return any(entry.kind == "values" and not is_ignored(entry.path) for entry in found)
 
-        trials = _CLUSTER_TRIALS if in_lockstep else 2 if has_failed else comparator.TRIALS
-        trials = trials if tolerance.atol is None else 0
-        call = Exchange(inputs, outputs)
-        noise = self.noise(call, state, kept, trials, differs)
+        noise: dict[str, Noise] = {}
         is_different = differs(noise)
-        if is_different and trials == comparator.TRIALS and not self._obstacle:
-            noise = self._trials(call, state, kept).widened(noise, differs)
+        if (is_different or in_lockstep) and tolerance.atol is None and not self._obstacle:
+            trials = self.trials(Exchange(inputs, outputs), state, kept)
+            if in_lockstep:
+                noise = trials.noise(_CLUSTER_TRIALS, lambda _: True)
+            else:
+                noise = trials.noise(2 if has_failed else comparator.TRIALS, differs)
+                if not has_failed and differs(noise):
+                    noise = self._widened(trials, noise, differs)
             is_different = differs(noise)
         return Repeat(position, reference is not recorded, outputs, noise, is_different)
 
-    def noise(
-        self,
-        call: Exchange,
-        state: Mapping[str, Node],
-        kept: Values,
-        trials: int,
-        differs: Callable[[Mapping[str, Noise]], bool],
-    ) -> dict[str, Noise]:
-        """The noise of each result, measured for as long as the call `differs` even with it."""
-        noise: dict[str, Noise] = {}
-        for trial in range(trials):
-            if not (self._in_lockstep or differs(noise)) or self._obstacle:
-                break
-            for path, measured in self._trials(call, state, kept).measure(trial):
-                noise[path] = noise.get(path, NO_NOISE) | measured
-        return noise
-
-    def _trials(self, call: Exchange, state: Mapping[str, Node], kept: Values) -> Trials:
+    def trials(self, call: Exchange, state: Mapping[str, Node], kept: Values) -> Trials:
         return Trials(self._run, call, state, kept, self.narrowest)
 
-    def _run(self, inputs: Nodes, like: Nodes, kept: Values) -> Nodes:
+    def _widened(
+        self, trials: Trials, noise: dict[str, Noise], differs: Differs
+    ) -> dict[str, Noise]:
+        if comparator.epsilon(self.narrowest) > comparator.epsilon("float32"):
+            return noise  # One such unit covers any long sum.
+        if old_kernels.are_available():
+            # That puts the call inside `jit`, where not every call can stand.
+            with contextlib.suppress(Exception):
+                return trials.widened(noise, differs, functools.partial(self._run, old=True))
+        return trials.widened(noise, differs, None)
+
+    def _run(self, inputs: Nodes, like: Nodes, kept: Values, old: bool = False) -> Nodes:
         if self._obstacle:
             raise CannotRerun(self._obstacle)
         args, kwargs = self._pattern.with_values(inputs, kept)
+        proceed = functools.partial(old_kernels.call, self._proceed) if old else self._proceed
         with _aside():
-            result = self._proceed(*args, **kwargs)
+            result = proceed(*args, **kwargs)
         del args, kwargs
         return self._read(result, like)
 

@@ -59,7 +59,8 @@ class MovedCall(NamedTuple):
         if at_first:
             rerunner = Rerunner(*self, lambda result, _: _nodes(on_host(result)), in_lockstep=False)
             with contextlib.suppress(Exception):  # Without its noise, the difference stands.
-                remaining = found(rerunner.noise(call, state, {}, TRIALS, lambda x: bool(found(x))))
+                trials = rerunner.trials(call, state, {})
+                remaining = found(trials.noise(TRIALS, lambda noise: bool(found(noise))))
         return [Judged(remaining.get(x.path), x.path in at_first) for x in originals]
 
 
