@@ -302,6 +302,24 @@ def test_the_likely_cause_is_named(function, second, cause, tmp_path):
     assert cause in json.loads(comparison_json(comparison))["causes"][0]
 
 
+def test_flags_that_are_fed_back_are_no_mask(tmp_path):
+    def program(power):
+        ended = pmap_compat.pmap(lambda x: x > 0.5)(ROWS)
+        pmap_compat.pmap(lambda x, ended: (x**power, ~ended))(ROWS, ended)
+
+    comparison = record_then_compare(tmp_path, lambda: program(2), lambda: program(3))
+    assert not comparison.agrees and "Likely cause" not in comparison_text(comparison)
+
+
+@pytest.mark.parametrize(("others", "is_named"), [(1, True), (8, False)])
+def test_a_factor_is_named_only_if_it_explains_enough_leaves(others, is_named, tmp_path):
+    def program(n):
+        pmap_compat.pmap(lambda x: (n * x, [jnp.sin(n * 9 * x)] * others))(SPREAD)
+
+    comparison = record_then_compare(tmp_path, lambda: program(1), lambda: program(3))
+    assert ("a constant factor" in comparison_text(comparison)) == is_named
+
+
 def test_a_result_that_is_merely_far_smaller_has_no_factor(tmp_path):
     def program(scale):
         pmap_compat.pmap(lambda x: scale * jnp.sin(x / scale))(SPREAD)

@@ -11,11 +11,12 @@ import numpy as np
 from pmap_compat._tools.compare.comparator import epsilon, mismatch
 from pmap_compat._tools.compare.comparison import Comparison, Divergence
 from pmap_compat._tools.compare.environment import moved_defaults
-from pmap_compat._tools.compare.model import Node, Nodes, StoredArray, Tolerance
+from pmap_compat._tools.compare.model import Exchange, Node, StoredArray, Tolerance
 from pmap_compat._tools.compare.nodes import array_pairs, state_of
 from pmap_compat._tools.compare.packing import elements
 
 _ROUGHLY = Tolerance(1e-3)
+_FACTOR_SHARE = 0.25  # of the leaves that differ
 _FACTOR_RESIDUAL = 0.03  # the share of a difference that a constant factor may leave unexplained
 
 
@@ -27,6 +28,7 @@ def causes(entry: Divergence, processes: int) -> list[str]:
     state = state_of(*old) if entry.is_isolated else {}
     wrong = {leaf.path for leaf in (entry.outputs if entry.is_isolated else entry.inputs)}
     found: dict[str, str] = {}
+    factors = 0
     for node, before, now in array_pairs(old.inputs + old.outputs, new.inputs + new.outputs):
         if node.path in wrong:
             with np.errstate(all="ignore"):
@@ -36,10 +38,13 @@ def causes(entry: Divergence, processes: int) -> list[str]:
                     or ("", "")
                 )
             found.setdefault(kind, text)
+            factors += kind == "factor"
     found.pop("", None)
-    if "rows" in found:  # An optimizer's second moments have the square of that factor.
+    # An optimizer's second moments have the square of the rows' factor. And among many leaves that
+    # differ, a few may fit a factor by chance.
+    if "rows" in found or factors < _FACTOR_SHARE * len(wrong):
         found.pop("factor", None)
-    if not found and entry.is_isolated and (mask := _uneven_mask(old.inputs)):
+    if not found and entry.is_isolated and (mask := _uneven_mask(old)):
         found["mask"] = (
             f"{mask} looks like a mask that keeps more examples in some rows than in others. A "
             "masked mean over each local batch then differs from one over the whole batch."
@@ -112,10 +117,17 @@ def _rows(array: StoredArray) -> np.ndarray | None:
     return elements(array).reshape(array.shape[0], -1)
 
 
-def _uneven_mask(inputs: Nodes) -> str | None:
+def _uneven_mask(call: Exchange) -> str | None:
     """The path of an input with a 0 or 1 for each example or token, and unequal counts of them."""
+    # Flags that are fed back, such as which games have ended, are state.
+    returned = {(node.kind, node.array.shape) for node in call.outputs if node.array}
+    data = [
+        node
+        for node in call.inputs
+        if node.array and not (node.source and (node.kind, node.array.shape) in returned)
+    ]
     for rank in (2, 3):
-        for node in inputs:
+        for node in data:
             rows = _rows(node.array) if node.array and len(node.array.shape) == rank else None
             if rows is not None and np.isin(rows, (0, 1)).all() and np.ptp(rows.sum(1)):
                 return node.path
