@@ -191,7 +191,6 @@ def test_large_arguments_are_let_go_before_the_next_call(monkeypatch):
 
 
 def test_a_call_that_never_returns_leaves_the_baseline_readable(tmp_path, monkeypatch):
-    # The held call ends after the recording, and leaves its notice of that in this folder.
     monkeypatch.setenv(spool.MEETING_PLACE, str(tmp_path))
     entered, released = threading.Event(), threading.Event()
 
@@ -215,6 +214,7 @@ def test_a_call_that_never_returns_leaves_the_baseline_readable(tmp_path, monkey
             released.set()
     (recording,) = Folder(tmp_path).load(PROGRAM)
     assert calls(recording) == [("negate", 2)]
+    assert not list(tmp_path.glob(".*.unreachable"))
 
 
 def test_a_failure_to_record_spares_the_program_and_voids_the_recording(monkeypatch, capsys):

@@ -37,7 +37,7 @@ class Spool:
         self._attendance = self.folder / "attended"
         # A process that cannot see the folder leaves this instead.
         self._notice = Path(meeting_place(), f".{self.folder.name}.unreachable")
-        self._gave_notice = False
+        self._owes_notice = True
 
     @classmethod
     @contextlib.contextmanager
@@ -67,6 +67,10 @@ class Spool:
         with self.guard("reach the launcher"):
             self._attendance.touch()
 
+    def leave(self) -> None:
+        """The folder may now go, though a thread is still in a call that began before."""
+        self._owes_notice = False
+
     def guard(self, task: str) -> _Guard:
         """Keep a failure of ours from the program, but let the launcher know of it."""
         return _Guard(self, task)
@@ -82,9 +86,9 @@ class Spool:
             print(f"pmap-compat: could not {task}: {cause}", file=sys.stderr)
 
     def _give_notice(self) -> None:
-        if self._gave_notice:
+        if not self._owes_notice:
             return
-        self._gave_notice = True
+        self._owes_notice = False
         message = (
             f"pmap-compat: process {os.getpid()} cannot reach the launcher's folder {self.folder}, "
             "so the report or baseline is incomplete. Start each host's process with pmap-compat, "

@@ -60,6 +60,7 @@ class LazyObserver:
     def finish(self) -> None:
         """Tell an observer that has a `finish` of its own that no more calls will come."""
         getattr(self._observers.get(os.getpid()), "finish", lambda: None)()
+        self._spool.leave()
 
 
 def watch(folder: str, undo: ExitStack) -> None:
