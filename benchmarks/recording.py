@@ -115,19 +115,25 @@ def side_by_side(commands: list[list[str]], devices: int, steps: int, *sizes: fl
     return runs
 
 
+def rescaled(examples: int, run: Run) -> int:
+    """The size of a batch whose step would have taken about 10 ms in that run."""
+    return max(1, round(examples * STEP_SECONDS / run.step_seconds))
+
+
 def overhead(folder: str, steps: int, rounds: int, width: int) -> None:
     examples = 2**22 // width**2
-    for _ in range(3):  # The batch is scaled so that a step takes about 10 ms on this machine.
+    for _ in range(3):
         (trial,) = side_by_side([["run"]], 2, 200, width, examples, 1)
-        examples = max(1, round(examples * STEP_SECONDS / trial.step_seconds))
+        examples = rescaled(examples, trial)
     megabytes = 3 * 4 * LAYERS * width * (width + 1) / 1e6
-    print(f"{steps} steps on 2 devices, {megabytes:.1f} MB of state, {examples} examples each:")
+    print(f"{steps} steps on 2 devices, {megabytes:.1f} MB of state:")
     plain_seconds = recorded_seconds = 0.0
     for number in range(rounds):
         commands = [["run"], ["record", f"{folder}-{width}-{number}"]]
         plain, recorded = side_by_side(commands, 2, steps, width, examples, 1)
         plain_seconds += plain.seconds
         recorded_seconds += recorded.seconds
+        examples = rescaled(examples, plain)  # in every round, as the machine's speed drifts
         added = recorded.seconds / plain.seconds - 1
         step = plain.step_seconds * 1e3
         each = (recorded.step_seconds - plain.step_seconds) * 1e3
