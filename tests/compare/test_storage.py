@@ -71,6 +71,17 @@ def test_a_recording_survives_a_round_trip(sample, tmp_path):
     assert file_format.read(Folder(tmp_path / "new" / "deep").save(PROGRAM, sample)) == sample
 
 
+@pytest.mark.parametrize("changed", [None, 0, 1234, 9999])
+def test_arrays_share_their_bytes_only_if_they_are_equal(changed, tmp_path):
+    first = np.arange(10_000, dtype="f")[np.newaxis]
+    second = first + (np.arange(10_000) == changed).astype("f")
+    run = watch(lambda: [pmap_compat.pmap(jnp.sum)(x) for x in (first, second)])
+    path = Folder(tmp_path).save(PROGRAM, run)
+    stored = [call.inputs[1].array.data for call in file_format.read(path).calls]
+    assert list(map(bytes, stored)) == [first.tobytes(), second.tobytes()]
+    assert path.stat().st_size // first.nbytes == (1 if changed is None else 2)
+
+
 def test_size_is_bounded_on_a_long_run_with_large_arrays(tmp_path):
     def train():
         step, state = jax.pmap(lambda x: x + 1), np.zeros((1, 1_000_000), np.float32)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
 import functools
+import gc
 import importlib.machinery
 import importlib.util
 import os
@@ -151,6 +153,7 @@ def baseline_command(execute: _Command) -> _Command:
     """Give `execute` the endings of `record` and `compare`: a message, never a traceback."""
 
     def guarded(args: argparse.Namespace) -> int:
+        atexit.register(gc.freeze)  # Python's last search for garbage would only delay the exit.
         try:
             with unwinding_when_stopped():
                 return exit_like(execute(args))

@@ -48,6 +48,7 @@ _STORAGE_TYPES = frozenset(
 )
 _MOST_DIMENSIONS = 64
 _LARGEST_COUNT = 2**62
+_GLANCE = 128  # bytes
 
 
 def write(path: Path, recording: Recording) -> None:
@@ -122,7 +123,13 @@ class Encoder:
     def __init__(self, write: Callable[[bytes | memoryview], object]) -> None:
         self._write = write
         self._size = 0
-        self._offsets: dict[bytes, int] = {}
+        # Data and its offset, by a few of its bytes: hashing all would take longer than writing it.
+        self._recent: dict[tuple[int, bytes], tuple[bytes | memoryview, int]] = {}
+        self._older = self._recent.copy()
+
+    def forget_older(self) -> None:
+        """Let go of the data that has not come again since this was last called."""
+        self._recent, self._older = {}, self._recent
 
     def recording(self, recording: Recording) -> dict[str, Any]:
         return {
@@ -163,12 +170,15 @@ class Encoder:
         return vars(node) | {"array": fields}
 
     def _span(self, data: bytes | memoryview) -> list[int]:
-        key = hashlib.sha256(data).digest()
-        if key not in self._offsets:
+        # An odd stride meets every byte of an element.
+        glance = len(data), bytes(data[:: len(data) // _GLANCE | 1])
+        known = self._recent.get(glance) or self._older.get(glance)
+        if known is None or bytes(known[0]) != bytes(data):  # Views compare a byte at a time.
+            known = data, self._size
             self._write(data)
-            self._offsets[key] = self._size
             self._size += len(data)
-        return [self._offsets[key], len(data)]
+        self._recent[glance] = known
+        return [known[1], len(data)]
 
 
 def _decode_recording(fields: Any, data: memoryview, version: int) -> Recording:

@@ -129,6 +129,7 @@ def _block_rows(blocks: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return np.column_stack([peaks, peaks * np.sqrt(np.einsum("bj,bj->b", blocks, blocks)), sums])
 
 
+@functools.lru_cache(maxsize=16)
 def _weights(length: int) -> np.ndarray:
     """Two rows of weights with random signs and sizes in [0.5, 1): no position goes unheard."""
     bits = _scramble(2 * length).reshape(2, length)

@@ -206,6 +206,7 @@ class Writer:
             self._latest[pending.turn.series] = call, setup
         with self._lock:
             self._journal.add(journal_entry(call, pending.turn.began, setup, self._encoder))
+            self._encoder.forget_older()
 
     def _note(self, text: str) -> None:
         self._tally.add((NOTE, text))
