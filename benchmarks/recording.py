@@ -156,7 +156,7 @@ def large_model(folder: str, parameters: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--widths", type=int, nargs="+", default=WIDTHS)
     parser.add_argument("--parameters", type=int, default=100_000_000, help="0 leaves that out")
     parser.add_argument("--train", type=float, nargs=4, help=argparse.SUPPRESS)
