@@ -30,6 +30,7 @@ from pmap_compat._tools.trace.top_level import TopLevel
 
 # Before JAX 0.12, a loop that runs 32 calls ahead of a collective can deadlock the CPU runtime.
 _MOST_CALLS_AHEAD = 16
+_FAILED = object()
 
 
 @dataclass
@@ -47,9 +48,13 @@ class _MaybeLast:
     It holds copies, since the program may go on to change its containers and NumPy arrays.
     """
 
-    def __init__(self, invocation: Invocation, result: Any) -> None:
-        self._origin = invocation.map, invocation.proceed, invocation.site
-        values = result, invocation.args, invocation.kwargs
+    __slots__ = "_leaves", "_origin", "_structure"
+
+    def __init__(
+        self, map: Map, proceed: Callable[..., Any], site: tuple[str, int], values: Any
+    ) -> None:
+        """`values` are its result, its `args` and its `kwargs`."""
+        self._origin = map, proceed, site
         leaves, self._structure = jax.tree_util.tree_flatten(values)
         self._leaves = [x.copy() if type(x) is np.ndarray else x for x in leaves]
 
@@ -91,25 +96,25 @@ class Recorder:
         if thread.inside_call:
             return proceed(*args, **kwargs)
         earlier = thread.familiar.get(map)
-        if earlier is None or self._sampler.picks_next(earlier.series) or thread.is_traced():
+        if earlier is None or earlier.series.is_due or thread.is_traced():
             return self._watch(map, proceed, args, kwargs)
         # The short way, for a call that is only counted. It records just what `_watch` would.
-        turn = self._sampler.admit(earlier.subject, earlier.series)
-        kept = None
+        result = _FAILED
         with thread:
             try:
                 result = proceed(*args, **kwargs)
-                with self._guard:
-                    self._pace(result)
-                    kept = _MaybeLast(Invocation(map, proceed, args, kwargs, caller()), result)
-                    self._latest[turn.series] = turn, kept
-                    self._results[turn.subject.name] = kept.result_leaves
                 return result
             finally:
                 with self._guard:
+                    turn = self._sampler.admit(earlier.subject, earlier.series)
                     self._count(turn)
-                if kept is None:
-                    self._latest.pop(turn.series, None)
+                    if result is _FAILED:
+                        self._latest.pop(turn.series, None)
+                    else:
+                        kept = _MaybeLast(map, proceed, caller(), (result, args, kwargs))
+                        self._latest[turn.series] = turn, kept
+                        self._results[turn.subject.name] = kept.result_leaves
+                        self._pace(result)
 
     def finish(self) -> None:
         """Store the last call of each map, now that it is known."""
@@ -191,11 +196,14 @@ class Recorder:
 
     def _remember(self, own: _Underway, result: Any) -> None:
         invocation, kept = own.invocation, None
+        values = result, invocation.args, invocation.kwargs
         for turn in own.turns.values():
             if not turn.is_sampled:
-                kept = kept or _MaybeLast(invocation, result)
+                kept = kept or _MaybeLast(
+                    invocation.map, invocation.proceed, invocation.site, values
+                )
                 self._latest[turn.series] = turn, kept
-            elif _has_short_way(turn, (invocation.args, invocation.kwargs, result)):
+            elif _has_short_way(turn, values):
                 self._thread.familiar[invocation.map] = turn
             else:
                 self._thread.familiar.pop(invocation.map, None)

@@ -55,6 +55,7 @@ class Series:
     key: FunctionKey
     ordered: bool  # they come in the same order in every run, as those of a pool do not
     numbers: list[int]  # the calls so far under that name, by any map: through pmap, and moved
+    is_due: bool  # its next call is to be sampled
     uses: int = 0
 
 
@@ -85,19 +86,19 @@ class Sampler:
         with self._lock:
             which = key, self._origin(map), ordered
             if which not in self._series:
-                self._series[which] = Series(key, ordered, self._numbers[key])
+                self._series[which] = Series(key, ordered, self._numbers[key], self._picks(1))
             return self._series[which]
 
     def admit(self, subject: Subject, series: Series) -> Turn:
         with self._lock:
-            is_sampled, numbers = self.picks_next(series), series.numbers
+            is_sampled, numbers = series.is_due, series.numbers
             series.uses += 1
+            series.is_due = self._picks(series.uses + 1)
             numbers[subject.moved] += 1
             number, overall = numbers[subject.moved], sum(numbers)
         return Turn(subject, series, number, overall, is_sampled, time.time_ns())
 
-    def picks_next(self, series: Series) -> bool:
-        use = series.uses + 1
+    def _picks(self, use: int) -> bool:
         is_early = self._first is None or use <= self._first
         return is_early or (self._late_calls and use.bit_count() == 1)
 
