@@ -44,14 +44,18 @@ def writing_like(model: Path, path: Path) -> Iterator[BinaryIO]:
     """Write a new file through to the disk, with the owner and mode of `model` if that exists."""
     with path.open("xb") as file:
         yield file
-        file.flush()
-        os.fsync(file.fileno())
+        write_through(file)
     with contextlib.suppress(FileNotFoundError):
         status = model.stat()
         if hasattr(os, "chown"):
             with contextlib.suppress(OSError):  # only root may give a file away
                 os.chown(path, status.st_uid, status.st_gid)
         path.chmod(status.st_mode)
+
+
+def write_through(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def short_path(file: str, base: str) -> str:

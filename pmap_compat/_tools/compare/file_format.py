@@ -11,7 +11,8 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ from pmap_compat._tools.compare.model import (
     Total,
 )
 from pmap_compat._tools.compare.packing import BLOCK_COLUMNS, SAMPLE_SIZE, block_count
-from pmap_compat._tools.files import map_file, replacing
+from pmap_compat._tools.files import map_file, replacing, write_through
 
 VERSION = 3
 
@@ -52,23 +53,19 @@ _GLANCE = 128  # bytes
 
 
 def write(path: Path, recording: Recording) -> None:
-    checksum = hashlib.sha256()
-    with replacing(path) as file:
-
-        def put(data: bytes | memoryview) -> None:
-            checksum.update(data)
-            file.write(data)
-
-        put(_HEADER)
-        index = json.dumps(Encoder(put).recording(recording), separators=(",", ":")).encode()
-        if len(index) > _LARGEST_INDEX:
-            raise BaselineError(
-                f"the recording has too many leaves: its index would pass the limit of "
-                f"{_LARGEST_INDEX >> 20} MiB. Store fewer calls of each function."
-            )
-        put(index)
-        put(len(index).to_bytes(_LENGTH_BYTES, "little"))
-        file.write(checksum.digest())
+    parts: list[bytes | memoryview] = [_HEADER]
+    index = json.dumps(Encoder(parts.append).recording(recording), separators=(",", ":")).encode()
+    if len(index) > _LARGEST_INDEX:
+        raise BaselineError(
+            f"the recording has too many leaves: its index would pass the limit of "
+            f"{_LARGEST_INDEX >> 20} MiB. Store fewer calls of each function."
+        )
+    parts += index, len(index).to_bytes(_LENGTH_BYTES, "little")
+    with ThreadPoolExecutor(1) as beside, replacing(path) as file:
+        checksum = beside.submit(_checksum, parts)  # which takes about as long as the disk does
+        file.writelines(parts)
+        write_through(file)
+        file.write(checksum.result())
 
 
 def read(path: Path) -> Recording:
@@ -83,6 +80,13 @@ def read(path: Path) -> Recording:
         return _parse(content)
     except (ValueError, RecursionError) as error:
         raise BaselineError(f"{path} is damaged: {error}. {_REMEDY}") from None
+
+
+def _checksum(parts: Iterable[bytes | memoryview]) -> bytes:
+    checksum = hashlib.sha256()
+    for part in parts:
+        checksum.update(part)
+    return checksum.digest()
 
 
 def _check_header(path: Path, start: bytes) -> None:
@@ -107,7 +111,7 @@ def _check_header(path: Path, start: bytes) -> None:
 
 def _parse(content: memoryview) -> Recording:
     checked, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:]
-    if hashlib.sha256(checked).digest() != checksum:
+    if _checksum([checked]) != checksum:
         raise ValueError("its checksum is wrong, so it was truncated or altered")
     body = checked[len(_HEADER) : -_LENGTH_BYTES]
     length = int.from_bytes(checked[-_LENGTH_BYTES:], "little")
