@@ -51,6 +51,14 @@ def _through(
     return observer(map, proceed, args, kwargs)
 
 
+def repeatable(proceed: Callable[..., Any]) -> Callable[..., Any]:
+    """`proceed` for use under `jit`, where a pmap would run the Python of its function again.
+
+    That takes time, and reads anew what the function closes over. Our engine can do without it.
+    """
+    return getattr(proceed, "repeat_under_jit", proceed)
+
+
 watch_again: list[Callable[[Any, Map], Any]] = []  # set by the tool that wraps JAX's own pmap
 
 

@@ -7,6 +7,7 @@ Nothing else in this package decides whether a call skips Python.
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -40,8 +41,12 @@ class CachedCalls:
             _unopened_call, weakref.ref(self), calls
         )
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> PyTree:
-        return self.call(*args, **kwargs)
+    __call__: Any = property(operator.attrgetter("call"))  # with no Python frame of its own
+
+    @property
+    def repeat_under_jit(self) -> Callable[..., PyTree]:
+        """See `_observers.repeatable`."""
+        return self._calls.repeated.call
 
     @functools.cached_property
     def behind_observers(self) -> CachedCalls:

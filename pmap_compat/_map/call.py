@@ -39,7 +39,7 @@ class Calls:
         self.map, self.options = map, options
         self.programs: weakref.WeakSet[Program] = weakref.WeakSet()  # those that it has run
         self.static, self.donated = options.static, options.donated  # positions in a call
-        self.tells_observers = True
+        self.tells_observers, self.repeats_plain_calls = True, False
 
     @property
     def are_observed(self) -> bool:
@@ -50,6 +50,13 @@ class Calls:
         """The same calls, as an observer passes them on."""
         twin = copy.copy(self)
         twin.traces, twin.tells_observers = self.traces, False
+        return twin
+
+    @functools.cached_property
+    def repeated(self) -> Calls:
+        """Plain calls that an observer makes again under `jit`, which keep the trace they had."""
+        twin = copy.copy(self)
+        twin.repeats_plain_calls = True
         return twin
 
     @functools.cached_property
@@ -64,7 +71,7 @@ class Calls:
 
     def prepare(self, row: RowCall) -> tuple[Trace, Program | None]:
         """The trace, and its program unless a transformation takes the call."""
-        trace = self.traces.get(row)
+        trace = self.traces.get(row, self.repeats_plain_calls)
         if trace.body.captured or not tracing.is_top_level():
             return trace, None
         return trace, compiled_program(trace.body, trace.donated)

@@ -22,7 +22,7 @@ from pmap_compat._tools.compare.model import BaselineError
 from pmap_compat._tools.compare.selection import Sampler
 from pmap_compat._tools.compare.verdict import comparison_json, comparison_text, omissions
 from pmap_compat._tools.trace import spool, tap
-from tests.compare.watching import record, record_then_compare, watch
+from tests.compare.watching import compare_with, record, record_then_compare, watch
 from tests.launch.commands import needs_new_jax
 from tests.support import ROOT
 
@@ -157,6 +157,29 @@ def test_the_short_way_for_counted_calls_records_what_the_long_way_does(monkeypa
     monkeypatch.setattr(recorder, "_has_short_way", lambda *_: False)
     assert watch(eventful_run) == short
     assert short.totals[0, "eventful_run.<locals>.step"].calls == 52
+
+
+@needs_new_jax  # on an old one, `pmap_compat.pmap` is the legacy engine
+def test_a_repeated_call_has_the_trace_that_the_program_ran(tmp_path):
+    def program(rate):
+        traces = []
+
+        def step(x):
+            traces.append(None)
+            return rate * x if len(traces) == 1 else x.astype(jnp.bfloat16)
+
+        mapped, x = pmap_compat.pmap(step, donate_argnums=0), jnp.asarray(ROWS)
+        for _ in range(7):
+            x = mapped(x)
+        assert len(traces) == 1
+        jax.jit(mapped).lower(x)  # The program's own jit still traces anew.
+        assert len(traces) == 2
+
+    record(tmp_path, lambda: program(2), elements=2)  # so that every call has stand-ins
+    (recording,) = Folder(tmp_path).load(PROGRAM)
+    assert {call.narrowest for call in recording.calls} == {"float32"}
+    assert compare_with(tmp_path, lambda: program(2)).agrees
+    assert not compare_with(tmp_path, lambda: program(2.01)).agrees
 
 
 def test_a_map_whose_last_call_failed_has_no_last_call_stored():

@@ -105,8 +105,8 @@ class Traces:
             cls._all.add(traces)
         return traces
 
-    def get(self, row: RowCall) -> Trace:
-        transformations = tracing.eager_transformations()
+    def get(self, row: RowCall, as_plain_call: bool = False) -> Trace:
+        transformations = () if as_plain_call else tracing.eager_transformations()
         if transformations is None or jax.config.jax_disable_jit:
             return row.trace()
         arguments = row.arguments

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pmap_compat import _events
-from pmap_compat._observers import Map
+from pmap_compat._observers import Map, repeatable
 from pmap_compat._roles import inferred
 from pmap_compat._tools.compare import comparator, old_kernels
 from pmap_compat._tools.compare.alignment import patterns_for
@@ -135,7 +135,7 @@ class Rerunner:
     def _traits(self) -> _Traits:
         known, signature = _known_traits.setdefault(self._map, {}), self._pattern.signature
         if signature not in known:
-            known[signature] = _traits_of(self._proceed, self._pattern)
+            known[signature] = _traits_of(repeatable(self._proceed), self._pattern)
         return known[signature]
 
     @property
@@ -235,7 +235,9 @@ class Rerunner:
         if self._obstacle:
             raise CannotRerun(self._obstacle)
         args, kwargs = self._pattern.with_values(inputs, kept)
-        proceed = functools.partial(old_kernels.call, self._proceed) if old else self._proceed
+        proceed = self._proceed
+        if old:
+            proceed = functools.partial(old_kernels.call, repeatable(proceed))
         with _aside():
             result = proceed(*args, **kwargs)
         del args, kwargs
