@@ -135,6 +135,53 @@ def test_a_learner_may_take_an_actors_drifted_games_but_not_other_data(tmp_path)
     assert not compare_with(tmp_path, lambda: program(ULP, faulty=True)).agrees
 
 
+def counting(rounding=1, reset=None, at=20, carry=lambda x: x, **options):
+    """Chaos, beside a step and a key that ignore it, and an age that follows it."""
+
+    def step(state):
+        x = 3.9 * state["x"] * (1 - state["x"]) * rounding
+        t, age = state["t"] + 1, state["age"] + 1
+        key = jax.random.fold_in(state["key"], t)
+        return {"x": x, "t": t, "key": key, "age": jnp.where(x[0] < 0.1, 0, age)}, age
+
+    def fresh():
+        zeros = np.zeros(2, "i")
+        return {"x": ROWS, "t": zeros, "key": jax.random.split(jax.random.key(0)), "age": zeros}
+
+    mapped, state = pmap_compat.pmap(step, **options), fresh()
+    for number in range(200):
+        if reset and number == at:
+            state[reset] = fresh()[reset]
+        state = jax.tree.map(carry, mapped(state)[0])
+
+
+@pytest.mark.parametrize("carry", [lambda x: x, jnp.copy], ids=["fed back", "copied"])
+@pytest.mark.parametrize("leaf", ["t", "key"])
+def test_a_counter_that_was_reset_between_samples_is_no_drift(leaf, carry, tmp_path):
+    program = functools.partial(counting, carry=carry)
+    comparison = record_then_compare(tmp_path, program, lambda: program(ULP, reset=leaf))
+    assert comparison.divergences[0].number == 32
+    assert f"args[0]['{leaf}']" in [entry.path for entry in comparison.divergences[0].inputs]
+    assert "only advances from call to call" in comparison_text(comparison)
+
+
+def test_an_integer_that_follows_the_data_may_drift(tmp_path):
+    comparison = record_then_compare(tmp_path, counting, lambda: counting(ULP))
+    assert comparison.agrees, comparison_text(comparison)
+    ages = [
+        next(bytes(x.array.data) for x in run.calls[-1].inputs if x.path == "args[0]['age']")
+        for run in (comparison.baseline, comparison.run)
+    ]
+    assert ages[0] != ages[1]
+
+
+def test_a_last_call_that_donated_its_counters_is_held_to_those_that_it_returns(tmp_path):
+    program = functools.partial(counting, at=150, donate_argnums=0)
+    assert record_then_compare(tmp_path, program, lambda: program(ULP)).agrees
+    comparison = compare_with(tmp_path, lambda: program(ULP, reset="t"))
+    assert [entry.number for entry in comparison.divergences] == [200]
+
+
 def test_without_rounding_a_fault_between_samples_is_no_drift(tmp_path):
     def program(skipped):
         mapped, x = pmap_compat.pmap(lambda x, t: jnp.where(t == skipped, x, x + 0.25)), ROWS

@@ -255,7 +255,7 @@ class _Judge:
         is_isolated = bool(outputs)
         if not outputs:
             may_drift = drift.is_possible and not inputs
-            wrong = [entry for entry in live if entry.kind != "values" or not may_drift]
+            wrong = [x for x in live if x.kind != "values" or not may_drift or x.path in new.astray]
             outputs = _merged(self._rows_apart(old, old.outputs, new.outputs, {}), wrong)
         if not checked and live and not inputs and not outputs:
             is_judged = False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -24,6 +24,8 @@ def causes(entry: Divergence, processes: int) -> list[str]:
     """What the values of a call show about the kind of fault: one sentence for each kind."""
     if entry.sides is None:
         return []
+    if not entry.is_isolated and entry.call and (text := _about_counters(entry, entry.call.astray)):
+        return [text]
     old, new = entry.sides
     state = state_of(*old) if entry.is_isolated else {}
     wrong = {leaf.path for leaf in (entry.outputs if entry.is_isolated else entry.inputs)}
@@ -50,6 +52,14 @@ def causes(entry: Divergence, processes: int) -> list[str]:
             "masked mean over each local batch then differs from one over the whole batch."
         )
     return list(found.values())
+
+
+def _about_counters(entry: Divergence, astray: Sequence[str]) -> str | None:
+    path = next((leaf.path for leaf in entry.inputs + entry.outputs if leaf.path in astray), None)
+    return path and (
+        f"{path} only advances from call to call, so rounding cannot move it. Before this call "
+        "it was seeded, reset or restored in another way, or an update was dropped."
+    )
 
 
 def _about_rows(node: Node, old: StoredArray, new: StoredArray) -> tuple[str, str] | None:

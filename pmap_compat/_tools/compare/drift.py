@@ -73,6 +73,7 @@ class Drift:
         others = (size for other, size in self._by_function.items() if other != key)
         levels = _Levels(self._typical, max(others, default=0.0))
         differing = {entry.path for entry in step.inputs if entry.kind == "values"}
+        differing -= set(step.new.astray)
         fed_back, found = self._fed_back(step), {}
         for node, old, new in array_pairs(step.old.inputs, step.new.inputs):
             leaf = key, node.path

@@ -128,6 +128,7 @@ class SampledCall:
     moved: bool = False  # made through jit or shard_map, and numbered among such calls
     overall: int = 0  # its number among the calls of both kinds
     checks: tuple[Repeat, ...] = ()
+    astray: Sequence[str] = ()  # the paths of counters that differ: see `counters`
     obstacle: str | None = None  # why the function could not be called again
 
     @property

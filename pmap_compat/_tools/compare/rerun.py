@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,13 +16,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from pmap_compat import _events
 from pmap_compat._observers import Map, repeatable
 from pmap_compat._roles import inferred
 from pmap_compat._tools.compare import comparator, old_kernels
 from pmap_compat._tools.compare.alignment import patterns_for
-from pmap_compat._tools.compare.capture import argument_leaves
+from pmap_compat._tools.compare.capture import argument_leaves, walk
 from pmap_compat._tools.compare.model import (
     Exchange,
     Node,
@@ -41,6 +43,12 @@ _CLUSTER_TRIALS = 6
 
 class CannotRerun(Exception):
     """Why a function cannot be called again. The text follows "because"."""
+
+
+class _Trace(NamedTuple):
+    jaxpr: Any
+    inputs: list[str]  # the path of each
+    results: list[str]
 
 
 class _Traits(NamedTuple):
@@ -90,15 +98,25 @@ def replayed(args: Any, kwargs: Any, recorded: Nodes) -> tuple[Any, Any]:
 _known_traits: weakref.WeakKeyDictionary[Map, dict[Any, _Traits]] = weakref.WeakKeyDictionary()
 
 
-def _traits_of(proceed: Callable[..., Any], pattern: _Pattern) -> _Traits:
-    def call(arrays: dict[str, Any]) -> None:
-        args, kwargs = pattern.with_leaves(arrays)
-        proceed(*args, **kwargs)
-
+def _trace_of(proceed: Callable[..., Any], pattern: _Pattern) -> _Trace:
     # Only the types of the arrays are read, which a donated one still has.
-    arrays = {p: x for p, x in pattern.leaves.items() if isinstance(x, (jax.Array, np.ndarray))}
+    arrays, results = _arrays(pattern.leaves), {}
+
+    def call(values: list[Any]) -> list[Any]:
+        args, kwargs = pattern.with_leaves(dict(zip(arrays, values, strict=True)))
+        results.update(_arrays({path: x for path, x, _ in walk(proceed(*args, **kwargs), "out")}))
+        return list(results.values())
+
     with _aside():
-        jaxpr = jax.make_jaxpr(call)(arrays)
+        jaxpr = jax.make_jaxpr(call)(list(arrays.values()))
+    return _Trace(jaxpr, list(arrays), list(results))
+
+
+def _arrays(leaves: Mapping[str, Any]) -> dict[str, Any]:
+    return {path: x for path, x in leaves.items() if isinstance(x, (jax.Array, np.ndarray))}
+
+
+def _traits_of(jaxpr: Any) -> _Traits:
     effects = {type(effect).__name__ for effect in jaxpr.effects} - {"NamedAxisEffect"}
     debugging = {name for name in effects if "Debug" in name}
     equations = list(_equations(jaxpr))
@@ -130,13 +148,26 @@ class Rerunner:
         """
         self._map, self._proceed, self._read, self._in_lockstep = map, proceed, read, in_lockstep
         self._pattern, self._recorded_narrowest = _Pattern(*arguments), recorded_narrowest
+        self._needs: dict[str, frozenset[str]] = {}
+
+    @functools.cached_property
+    def _trace(self) -> _Trace:
+        return _trace_of(repeatable(self._proceed), self._pattern)
 
     @functools.cached_property
     def _traits(self) -> _Traits:
         known, signature = _known_traits.setdefault(self._map, {}), self._pattern.signature
         if signature not in known:
-            known[signature] = _traits_of(repeatable(self._proceed), self._pattern)
+            known[signature] = _traits_of(self._trace.jaxpr)
         return known[signature]
+
+    def needs(self, result: str) -> frozenset[str]:
+        """The inputs that a result is computed from."""
+        if result not in self._needs:
+            jaxpr, inputs, results = self._trace
+            _, used = dce_jaxpr(jaxpr.jaxpr, [path == result for path in results])
+            self._needs[result] = frozenset(itertools.compress(inputs, used))
+        return self._needs[result]
 
     @property
     def narrowest(self) -> str:

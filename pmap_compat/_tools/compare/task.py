@@ -81,7 +81,7 @@ def journal_entry(
     return encoder.call(call) | {
         "began": began,
         "environment": environment,
-        "live": {"moved": call.moved, "overall": call.overall, "obstacle": call.obstacle},
+        "live": {name: getattr(call, name) for name in ("moved", "overall", "astray", "obstacle")},
         "checks": [vars(x) | {"outputs": encoder.nodes(x.outputs)} for x in call.checks],
     }
 

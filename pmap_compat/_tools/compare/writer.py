@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from pmap_compat._observers import Map
-from pmap_compat._tools.compare import abridging, environment
+from pmap_compat._tools.compare import abridging, counters, environment
 from pmap_compat._tools.compare.capture import capture, capture_arguments, is_lost, walk
 from pmap_compat._tools.compare.comparator import epsilon
 from pmap_compat._tools.compare.file_format import Encoder
@@ -173,6 +173,11 @@ class Writer:
                 return replace(call, stand_ins=stand_ins, narrowest=rerunner.narrowest)
             recorded, terms = self._partners.calls[call.key], self._task.terms
             series, kept = pending.turn.series, pending.kept
+            if series.ordered:
+                partner = recorded[pending.partners[-1]]
+                call = replace(
+                    call, astray=counters.astray(recorded, partner, call, rerunner.needs)
+                )
             checks = [
                 rerunner.check(
                     position, recorded[position], call, kept, terms, series in self._failed
