@@ -358,6 +358,32 @@ def test_flags_that_are_fed_back_are_no_mask(tmp_path):
     assert not comparison.agrees and "Likely cause" not in comparison_text(comparison)
 
 
+def test_flags_that_come_back_under_their_name_are_no_mask(tmp_path):
+    def program(power):
+        pmap_compat.pmap(lambda x, game: (x**power, {"ended": ~game["ended"]}))(
+            ROWS, {"ended": ROWS > 0.5}
+        )
+
+    comparison = record_then_compare(tmp_path, lambda: program(2), lambda: program(3))
+    assert not comparison.agrees and "Likely cause" not in comparison_text(comparison)
+
+
+def test_a_first_row_of_flags_that_is_right_names_no_cause(tmp_path):
+    def program(limit):
+        pmap_compat.pmap(lambda x: (x > limit).astype("f"))(ROWS * np.float32([[9], [1]]))
+
+    comparison = record_then_compare(tmp_path, lambda: program(0.5), lambda: program(0.4))
+    assert not comparison.agrees and "Likely cause" not in comparison_text(comparison)
+
+
+def test_a_factor_near_one_is_shown_with_enough_digits(tmp_path):
+    def program(factor):
+        pmap_compat.pmap(lambda x: factor * jnp.exp(x))(SPREAD)
+
+    comparison = record_then_compare(tmp_path, lambda: program(1), lambda: program(0.9996))
+    assert "is 0.9996 times the recorded one" in comparison_text(comparison)
+
+
 @pytest.mark.parametrize(("others", "is_named"), [(1, True), (8, False)])
 def test_a_factor_is_named_only_if_it_explains_enough_leaves(others, is_named, tmp_path):
     def program(n):

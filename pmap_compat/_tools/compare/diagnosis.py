@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 
@@ -68,7 +69,8 @@ def _about_rows(node: Node, old: StoredArray, new: StoredArray) -> tuple[str, st
     if before is not None and now is not None and epsilon(node.kind):
         is_mean = not mismatch(before[0], now.mean(0), _ROUGHLY)
         is_pooled = not mismatch(before.mean(0), now[0], _ROUGHLY)
-        is_first_right = not mismatch(before[0], now[0]) and bool(mismatch(before, now))
+        if not _are_flags(before):  # A row of those is often right by chance.
+            is_first_right = not mismatch(before[0], now[0]) and bool(mismatch(before, now))
     if old.equal_rows and not new.equal_rows:
         evidence = ", though their mean is right" if is_mean else ""
         return "apart", (
@@ -110,7 +112,8 @@ def _about_factor(
         # Anything that is far smaller would fit a factor near 0.
         if not residual <= _FACTOR_RESIDUAL * min(np.linalg.norm(got - was), np.linalg.norm(got)):
             continue
-        text = f"{what} is {factor:.3g} times the recorded one"
+        shown = 1 + float(f"{factor - 1:.2g}") if abs(factor - 1) < 0.1 else float(f"{factor:.3g}")
+        text = f"{what} is {shown:.10g} times the recorded one"
         if rows > 1 and math.isclose(factor, rows, rel_tol=0.02):
             return "rows", f"{text}, and there are {rows} rows: a sum stands where a mean was."
         if rows > 1 and math.isclose(factor, 1 / rows, rel_tol=0.02):
@@ -127,21 +130,31 @@ def _rows(array: StoredArray) -> np.ndarray | None:
     return elements(array).reshape(array.shape[0], -1)
 
 
+def _are_flags(values: np.ndarray) -> bool:
+    return bool(np.isin(values, (0, 1)).all())
+
+
 def _uneven_mask(call: Exchange) -> str | None:
     """The path of an input with a 0 or 1 for each example or token, and unequal counts of them."""
-    # Flags that are fed back, such as which games have ended, are state.
-    returned = {(node.kind, node.array.shape) for node in call.outputs if node.array}
-    data = [
-        node
-        for node in call.inputs
-        if node.array and not (node.source and (node.kind, node.array.shape) in returned)
-    ]
+    data = [node for node in call.inputs if not _comes_back(node, call)]
     for rank in (2, 3):
         for node in data:
             rows = _rows(node.array) if node.array and len(node.array.shape) == rank else None
-            if rows is not None and np.isin(rows, (0, 1)).all() and np.ptp(rows.sum(1)):
+            if rows is not None and _are_flags(rows) and np.ptp(rows.sum(1)):
                 return node.path
     return None
+
+
+def _comes_back(taken: Node, call: Exchange) -> bool:
+    """Whether an input is state, such as which games have ended: a result has its type, and either
+    has its field's name or it is a result itself."""
+    field = re.search(r"(\.\w+|\['\w+'\])$", taken.path)
+    return any(
+        taken.source or (field and node.path.endswith(field[0]))
+        for node in call.outputs
+        if node.array and taken.array
+        if (node.kind, node.array.shape) == (taken.kind, taken.array.shape)
+    )
 
 
 def about_place(entry: Divergence, has_causes: bool) -> Iterator[str]:

@@ -45,7 +45,7 @@ class CannotRerun(Exception):
     """Why a function cannot be called again. The text follows "because"."""
 
 
-class _Trace(NamedTuple):
+class _Dataflow(NamedTuple):
     jaxpr: Any
     inputs: list[str]  # the path of each
     results: list[str]
@@ -98,7 +98,7 @@ def replayed(args: Any, kwargs: Any, recorded: Nodes) -> tuple[Any, Any]:
 _known_traits: weakref.WeakKeyDictionary[Map, dict[Any, _Traits]] = weakref.WeakKeyDictionary()
 
 
-def _trace_of(proceed: Callable[..., Any], pattern: _Pattern) -> _Trace:
+def _dataflow_of(proceed: Callable[..., Any], pattern: _Pattern) -> _Dataflow:
     # Only the types of the arrays are read, which a donated one still has.
     arrays, results = _arrays(pattern.leaves), {}
 
@@ -109,7 +109,7 @@ def _trace_of(proceed: Callable[..., Any], pattern: _Pattern) -> _Trace:
 
     with _aside():
         jaxpr = jax.make_jaxpr(call)(list(arrays.values()))
-    return _Trace(jaxpr, list(arrays), list(results))
+    return _Dataflow(jaxpr, list(arrays), list(results))
 
 
 def _arrays(leaves: Mapping[str, Any]) -> dict[str, Any]:
@@ -151,20 +151,20 @@ class Rerunner:
         self._needs: dict[str, frozenset[str]] = {}
 
     @functools.cached_property
-    def _trace(self) -> _Trace:
-        return _trace_of(repeatable(self._proceed), self._pattern)
+    def _dataflow(self) -> _Dataflow:
+        return _dataflow_of(repeatable(self._proceed), self._pattern)
 
     @functools.cached_property
     def _traits(self) -> _Traits:
         known, signature = _known_traits.setdefault(self._map, {}), self._pattern.signature
         if signature not in known:
-            known[signature] = _traits_of(self._trace.jaxpr)
+            known[signature] = _traits_of(self._dataflow.jaxpr)
         return known[signature]
 
     def needs(self, result: str) -> frozenset[str]:
         """The inputs that a result is computed from."""
         if result not in self._needs:
-            jaxpr, inputs, results = self._trace
+            jaxpr, inputs, results = self._dataflow
             _, used = dce_jaxpr(jaxpr.jaxpr, [path == result for path in results])
             self._needs[result] = frozenset(itertools.compress(inputs, used))
         return self._needs[result]
