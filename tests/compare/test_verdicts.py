@@ -368,11 +368,12 @@ def test_flags_that_come_back_under_their_name_are_no_mask(tmp_path):
     assert not comparison.agrees and "Likely cause" not in comparison_text(comparison)
 
 
-def test_a_first_row_of_flags_that_is_right_names_no_cause(tmp_path):
+@pytest.mark.parametrize("recorded", [0.5, 0.1], ids=["first is right", "were equal"])
+def test_rows_of_flags_name_no_cause(recorded, tmp_path):
     def program(limit):
         pmap_compat.pmap(lambda x: (x > limit).astype("f"))(ROWS * np.float32([[9], [1]]))
 
-    comparison = record_then_compare(tmp_path, lambda: program(0.5), lambda: program(0.4))
+    comparison = record_then_compare(tmp_path, lambda: program(recorded), lambda: program(0.4))
     assert not comparison.agrees and "Likely cause" not in comparison_text(comparison)
 
 

@@ -69,8 +69,9 @@ def _about_rows(node: Node, old: StoredArray, new: StoredArray) -> tuple[str, st
     if before is not None and now is not None and epsilon(node.kind):
         is_mean = not mismatch(before[0], now.mean(0), _ROUGHLY)
         is_pooled = not mismatch(before.mean(0), now[0], _ROUGHLY)
-        if not _are_flags(before):  # A row of those is often right by chance.
-            is_first_right = not mismatch(before[0], now[0]) and bool(mismatch(before, now))
+        if before.shape[1] > 1 and all((rows == rows.round()).all() for rows in (before, now)):
+            return None  # Rows of flags or counts are often equal, or right, by chance.
+        is_first_right = not mismatch(before[0], now[0]) and bool(mismatch(before, now))
     if old.equal_rows and not new.equal_rows:
         evidence = ", though their mean is right" if is_mean else ""
         return "apart", (
@@ -130,17 +131,13 @@ def _rows(array: StoredArray) -> np.ndarray | None:
     return elements(array).reshape(array.shape[0], -1)
 
 
-def _are_flags(values: np.ndarray) -> bool:
-    return bool(np.isin(values, (0, 1)).all())
-
-
 def _uneven_mask(call: Exchange) -> str | None:
     """The path of an input with a 0 or 1 for each example or token, and unequal counts of them."""
     data = [node for node in call.inputs if not _comes_back(node, call)]
     for rank in (2, 3):
         for node in data:
             rows = _rows(node.array) if node.array and len(node.array.shape) == rank else None
-            if rows is not None and _are_flags(rows) and np.ptp(rows.sum(1)):
+            if rows is not None and np.isin(rows, (0, 1)).all() and np.ptp(rows.sum(1)):
                 return node.path
     return None
 
