@@ -165,6 +165,16 @@ def test_a_counter_that_was_reset_between_samples_is_no_drift(leaf, carry, tmp_p
     assert "only advances from call to call" in comparison_text(comparison)
 
 
+def test_a_key_that_all_rows_share_is_named_before_its_reseeding(tmp_path):
+    def program(seeds):
+        keys = jax.vmap(jax.random.key)(np.int32(seeds))
+        advance = pmap_compat.pmap(lambda key: jax.random.split(key)[0])
+        advance(advance(keys))
+
+    comparison = record_then_compare(tmp_path, lambda: program([0, 1]), lambda: program([0, 0]))
+    assert "one key" in comparison_text(comparison)
+
+
 def test_an_integer_that_follows_the_data_may_drift(tmp_path):
     comparison = record_then_compare(tmp_path, counting, lambda: counting(ULP))
     assert comparison.agrees, comparison_text(comparison)
@@ -347,6 +357,15 @@ def test_the_likely_cause_is_named(function, second, cause, tmp_path):
         tmp_path, lambda: program(False), lambda: program(True), ignore=["args[2]"]
     )
     assert cause in json.loads(comparison_json(comparison))["causes"][0]
+
+
+def test_a_mask_is_not_blamed_while_the_loss_is_right(tmp_path):
+    def program(power):
+        step = pmap_compat.pmap(lambda x, mask: (x**power, (x * mask).mean()))
+        step(ROWS, np.float32([[1, 0, 0], [1, 1, 1]]))
+
+    comparison = record_then_compare(tmp_path, lambda: program(2), lambda: program(3))
+    assert not comparison.agrees and "Likely cause" not in comparison_text(comparison)
 
 
 def test_flags_that_are_fed_back_are_no_mask(tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -25,8 +25,6 @@ def causes(entry: Divergence, processes: int) -> list[str]:
     """What the values of a call show about the kind of fault: one sentence for each kind."""
     if entry.sides is None:
         return []
-    if not entry.is_isolated and entry.call and (text := _about_counters(entry, entry.call.astray)):
-        return [text]
     old, new = entry.sides
     state = state_of(*old) if entry.is_isolated else {}
     wrong = {leaf.path for leaf in (entry.outputs if entry.is_isolated else entry.inputs)}
@@ -43,11 +41,16 @@ def causes(entry: Divergence, processes: int) -> list[str]:
             found.setdefault(kind, text)
             factors += kind == "factor"
     found.pop("", None)
+    if "together" not in found and (counter := _counter_astray(entry)):
+        return [
+            f"{counter} only advances from call to call, so rounding cannot move it. Before this "
+            "call it was seeded, reset or restored in another way, or an update was dropped."
+        ]
     # An optimizer's second moments have the square of the rows' factor. And among many leaves that
     # differ, a few may fit a factor by chance.
     if "rows" in found or factors < _FACTOR_SHARE * len(wrong):
         found.pop("factor", None)
-    if not found and entry.is_isolated and (mask := _uneven_mask(old)):
+    if not found and entry.is_isolated and (mask := _uneven_mask(old, wrong)):
         found["mask"] = (
             f"{mask} looks like a mask that keeps more examples in some rows than in others. A "
             "masked mean over each local batch then differs from one over the whole batch."
@@ -55,12 +58,9 @@ def causes(entry: Divergence, processes: int) -> list[str]:
     return list(found.values())
 
 
-def _about_counters(entry: Divergence, astray: Sequence[str]) -> str | None:
-    path = next((leaf.path for leaf in entry.inputs + entry.outputs if leaf.path in astray), None)
-    return path and (
-        f"{path} only advances from call to call, so rounding cannot move it. Before this call "
-        "it was seeded, reset or restored in another way, or an update was dropped."
-    )
+def _counter_astray(entry: Divergence) -> str | None:
+    astray = entry.call.astray if entry.call and not entry.is_isolated else ()
+    return next((leaf.path for leaf in entry.inputs + entry.outputs if leaf.path in astray), None)
 
 
 def _about_rows(node: Node, old: StoredArray, new: StoredArray) -> tuple[str, str] | None:
@@ -131,8 +131,13 @@ def _rows(array: StoredArray) -> np.ndarray | None:
     return elements(array).reshape(array.shape[0], -1)
 
 
-def _uneven_mask(call: Exchange) -> str | None:
+def _uneven_mask(call: Exchange, wrong: set[str]) -> str | None:
     """The path of an input with a 0 or 1 for each example or token, and unequal counts of them."""
+    metrics = {
+        x.path for x in call.outputs if x.array and len(x.array.shape) < 2 and epsilon(x.kind)
+    }
+    if metrics and not metrics & wrong:
+        return None  # Another mean would show in the loss.
     data = [node for node in call.inputs if not _comes_back(node, call)]
     for rank in (2, 3):
         for node in data:
