@@ -98,3 +98,28 @@ def test_coarser_rounding_may_cross_a_kink_that_is_near(ulps, agrees, call, tmp_
 )
 def test_a_function_with_no_long_sum_gains_little(function, fault, tmp_path):
     assert not changed(tmp_path, function, fault, 1).agrees
+
+
+@pytest.mark.parametrize(
+    ("error", "where", "takes_floats", "agrees"),
+    [
+        (2e-7, 0, False, True),
+        (5e-6, 0, False, False),
+        (2e-7, ..., False, False),
+        (2e-7, 0, True, False),
+    ],
+    ids=["rounding", "larger", "everywhere", "measurable"],
+)
+def test_a_small_result_of_a_key_may_have_the_rounding_of_a_large_one(
+    error, where, takes_floats, agrees, tmp_path
+):
+    def program(error):
+        def reset(key, size):
+            position = jax.random.uniform(key, (16,), minval=1, maxval=2)
+            offset = position * (size if takes_floats else 1e-3)
+            return position, offset.at[where].add(error)
+
+        pmap_compat.pmap(reset)(jax.random.split(jax.random.key(0)), np.full(2, 1e-3))
+
+    comparison = record_then_compare(tmp_path, lambda: program(0), lambda: program(error))
+    assert comparison.agrees == agrees

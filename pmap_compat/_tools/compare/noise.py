@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -111,6 +111,26 @@ def _gathered(trials: Iterator[dict[str, Noise]], differs: Differs) -> dict[str,
 
 def _merged(noise: dict[str, Noise], more: dict[str, Noise]) -> dict[str, Noise]:
     return noise | {path: noise.get(path, NO_NOISE) | size for path, size in more.items()}
+
+
+def unmeasurable(
+    call: Exchange, paths: Sequence[str], needs: Callable[[str], frozenset[str]]
+) -> dict[str, Noise]:
+    """Noise for these results, if all come from keys and integers alone, which no nudge moves.
+
+    One may be a difference of larger values, as a joint's offset is of two positions. So it gets a
+    unit of the largest result. That is not `typical`, so a change to most elements still fails.
+    """
+    nudgeable = {node.path for node in call.inputs if epsilon(node.kind)}
+    if any(needs(path) & nudgeable for path in paths):
+        return {}
+    floats = [(x.path, x.kind, x.array) for x in call.outputs if x.array and epsilon(x.kind)]
+    scale = min(1.0, max((peak(elements(array)) for *_, array in floats), default=0.0))
+    return {
+        path: Noise(min(epsilon(kind), epsilon("float32")) * scale)
+        for path, kind, _ in floats
+        if path in paths
+    }
 
 
 def too_noisy(

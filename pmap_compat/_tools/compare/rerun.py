@@ -34,7 +34,7 @@ from pmap_compat._tools.compare.model import (
     Terms,
 )
 from pmap_compat._tools.compare.nodes import are_identical, differences, state_of
-from pmap_compat._tools.compare.noise import Differs, Trials, Values
+from pmap_compat._tools.compare.noise import Differs, Trials, Values, unmeasurable
 from pmap_compat._tools.compare.packing import unpack
 from pmap_compat._tools.trace.reading import is_key, shape_of
 
@@ -231,9 +231,12 @@ class Rerunner:
         expected, state = reference.outputs, state_of(inputs, reference.outputs)
         outputs = live.outputs if is_same else self._run(inputs, expected, kept)
 
-        def differs(noise: Mapping[str, Noise]) -> bool:
+        def wrong(noise: Mapping[str, Noise]) -> Iterator[str]:
             found = differences(expected, outputs, tolerance, state, noise)
-            return any(entry.kind == "values" and not is_ignored(entry.path) for entry in found)
+            return (x.path for x in found if x.kind == "values" and not is_ignored(x.path))
+
+        def differs(noise: Mapping[str, Noise]) -> bool:
+            return any(wrong(noise))
 
         noise: dict[str, Noise] = {}
         is_different = differs(noise)
@@ -245,6 +248,7 @@ class Rerunner:
                 noise = trials.noise(2 if has_failed else comparator.TRIALS, differs)
                 if not has_failed and differs(noise):
                     noise = self._widened(trials, noise, differs)
+            noise |= unmeasurable(trials.call, list(wrong(noise)), self.needs)
             is_different = differs(noise)
         return Repeat(position, reference is not recorded, outputs, noise, is_different)
 
