@@ -8,22 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.interpreters.partial_eval import dce_jaxpr
 
-from pmap_compat import _events
 from pmap_compat._observers import Map, repeatable
-from pmap_compat._roles import inferred
 from pmap_compat._tools.compare import comparator, old_kernels
 from pmap_compat._tools.compare.alignment import patterns_for
-from pmap_compat._tools.compare.capture import argument_leaves, walk
+from pmap_compat._tools.compare.dataflow import Dataflow, Traits
 from pmap_compat._tools.compare.model import (
     Exchange,
     Node,
@@ -35,8 +30,7 @@ from pmap_compat._tools.compare.model import (
 )
 from pmap_compat._tools.compare.nodes import are_identical, differences, state_of
 from pmap_compat._tools.compare.noise import Differs, Trials, Values, unmeasurable
-from pmap_compat._tools.compare.packing import unpack
-from pmap_compat._tools.trace.reading import is_key, shape_of
+from pmap_compat._tools.compare.pattern import Pattern, aside
 
 _CLUSTER_TRIALS = 6
 
@@ -45,88 +39,7 @@ class CannotRerun(Exception):
     """Why a function cannot be called again. The text follows "because"."""
 
 
-class _Dataflow(NamedTuple):
-    jaxpr: Any
-    inputs: list[str]  # the path of each
-    results: list[str]
-
-
-class _Traits(NamedTuple):
-    """What the trace of a function says about calling it again."""
-
-    prints: bool  # has debugging callbacks, which JAX itself is free to repeat
-    has_other_effects: bool
-    has_while_loop: bool
-    narrowest: str  # the floating-point type with the least precision that it computes in
-
-
-class _Pattern:
-    """The arguments of a call, as a pattern for others. Its arrays may since have been donated."""
-
-    def __init__(self, args: Any, kwargs: Any) -> None:
-        self.leaves = argument_leaves(args, kwargs)
-        self._structure = jax.tree.structure((args, kwargs))
-
-    @property
-    def signature(self) -> tuple[Any, ...]:
-        """Equal for calls that most likely share a trace."""
-        return tuple(
-            x if isinstance(x, (bool, str)) else getattr(x, "shape", None)
-            for x in self.leaves.values()
-        )
-
-    def with_leaves(self, leaves: Mapping[str, Any]) -> tuple[Any, Any]:
-        return self._structure.unflatten(leaves.get(path, x) for path, x in self.leaves.items())
-
-    def with_values(self, nodes: Nodes, kept: Values) -> tuple[Any, Any]:
-        """A leaf for which there is no value that fits stays as it is."""
-        leaves = {}
-        with _aside():
-            for node in nodes:
-                if node.array and node.path in self.leaves:
-                    rows = kept[node.path] if node.path in kept else unpack(node.array)
-                    leaves[node.path] = _like(self.leaves[node.path], node.kind, rows)
-        return self.with_leaves(leaves)
-
-
-def replayed(args: Any, kwargs: Any, recorded: Nodes) -> tuple[Any, Any]:
-    """`(args, kwargs)` with the recorded values of all the arrays that were stored whole."""
-    whole = tuple(node for node in recorded if node.array and not node.array.summary)
-    return _Pattern(args, kwargs).with_values(whole, {})
-
-
-_known_traits: weakref.WeakKeyDictionary[Map, dict[Any, _Traits]] = weakref.WeakKeyDictionary()
-
-
-def _dataflow_of(proceed: Callable[..., Any], pattern: _Pattern) -> _Dataflow:
-    # Only the types of the arrays are read, which a donated one still has.
-    arrays, results = _arrays(pattern.leaves), {}
-
-    def call(values: list[Any]) -> list[Any]:
-        args, kwargs = pattern.with_leaves(dict(zip(arrays, values, strict=True)))
-        results.update(_arrays({path: x for path, x, _ in walk(proceed(*args, **kwargs), "out")}))
-        return list(results.values())
-
-    with _aside():
-        jaxpr = jax.make_jaxpr(call)(list(arrays.values()))
-    return _Dataflow(jaxpr, list(arrays), list(results))
-
-
-def _arrays(leaves: Mapping[str, Any]) -> dict[str, Any]:
-    return {path: x for path, x in leaves.items() if isinstance(x, (jax.Array, np.ndarray))}
-
-
-def _traits_of(jaxpr: Any) -> _Traits:
-    effects = {type(effect).__name__ for effect in jaxpr.effects} - {"NamedAxisEffect"}
-    debugging = {name for name in effects if "Debug" in name}
-    equations = list(_equations(jaxpr))
-    dtypes = {str(getattr(var.aval, "dtype", "")) for eqn in equations for var in eqn.outvars}
-    return _Traits(
-        bool(debugging),
-        effects != debugging,
-        any(equation.primitive.name == "while" for equation in equations),
-        max(dtypes, key=comparator.epsilon, default=""),
-    )
+_known_traits: weakref.WeakKeyDictionary[Map, dict[Any, Traits]] = weakref.WeakKeyDictionary()
 
 
 class Rerunner:
@@ -147,27 +60,21 @@ class Rerunner:
         it equally often, whatever it finds, or their collectives would hang.
         """
         self._map, self._proceed, self._read, self._in_lockstep = map, proceed, read, in_lockstep
-        self._pattern, self._recorded_narrowest = _Pattern(*arguments), recorded_narrowest
-        self._needs: dict[str, frozenset[str]] = {}
+        self._pattern, self._recorded_narrowest = Pattern(*arguments), recorded_narrowest
 
     @functools.cached_property
-    def _dataflow(self) -> _Dataflow:
-        return _dataflow_of(repeatable(self._proceed), self._pattern)
+    def _dataflow(self) -> Dataflow:
+        return Dataflow(repeatable(self._proceed), self._pattern)
 
     @functools.cached_property
-    def _traits(self) -> _Traits:
+    def _traits(self) -> Traits:
         known, signature = _known_traits.setdefault(self._map, {}), self._pattern.signature
         if signature not in known:
-            known[signature] = _traits_of(self._dataflow.jaxpr)
+            known[signature] = self._dataflow.traits()
         return known[signature]
 
     def needs(self, result: str) -> frozenset[str]:
-        """The inputs that a result is computed from."""
-        if result not in self._needs:
-            jaxpr, inputs, results = self._dataflow
-            _, used = dce_jaxpr(jaxpr.jaxpr, [path == result for path in results])
-            self._needs[result] = frozenset(itertools.compress(inputs, used))
-        return self._needs[result]
+        return self._dataflow.needs(result)
 
     @property
     def narrowest(self) -> str:
@@ -273,67 +180,12 @@ class Rerunner:
         proceed = self._proceed
         if old:
             proceed = functools.partial(old_kernels.call, repeatable(proceed))
-        with _aside():
+        with aside():
             result = proceed(*args, **kwargs)
         del args, kwargs
         return self._read(result, like)
 
 
-@contextlib.contextmanager
-def _aside() -> Iterator[None]:
-    with _events.muted(), jax.transfer_guard("allow"):
-        yield
-
-
-def _equations(holder: Any) -> Iterator[Any]:
-    """Those of every jaxpr in a parameter of an equation, at any depth."""
-    if isinstance(holder, (tuple, list)):
-        for item in holder:
-            yield from _equations(item)
-    elif hasattr(holder, "eqns"):
-        for equation in holder.eqns:
-            yield equation
-            yield from _equations(list(equation.params.values()))
-    elif hasattr(holder, "jaxpr"):
-        yield from _equations(holder.jaxpr)
-
-
 def _count_nans(nodes: Nodes) -> int:
     stored = (np.frombuffer(node.array.data, node.array.storage) for node in nodes if node.array)
     return sum(bool((values != values).any()) for values in stored)
-
-
-def _like(leaf: Any, dtype: str, rows: np.ndarray) -> Any:
-    """`rows` as a value that can take the place of `leaf`, with no new trace or compilation."""
-    values = inferred.from_rows(rows, shape_of(leaf))
-    if values is None or (isinstance(leaf, jax.Array) and str(leaf.dtype) != dtype):
-        return leaf
-    if isinstance(leaf, (bool, int, float, complex)):
-        # It may be static, and was stored with less precision than Python has.
-        is_same = np.asarray(leaf).astype(values.dtype) == values
-        return leaf if is_same else values.item()
-    if isinstance(leaf, (np.ndarray, np.generic)):
-        return values.astype(leaf.dtype)[()] if values.shape == leaf.shape else leaf
-    if not isinstance(leaf, jax.Array):
-        return leaf
-    if is_key(leaf):
-        words = jax.device_put(values)
-        return _placed(leaf, jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf)))
-    values = values.astype(leaf.dtype, copy=False)
-    if values.shape != leaf.shape:  # this process's rows
-        return jax.make_array_from_process_local_data(leaf.sharding, values, leaf.shape)
-    if leaf.weak_type:  # NumPy cannot carry that, and it decides other dtypes.
-        return _placed(leaf, jnp.full(leaf.shape, values.dtype.type(0).item()).at[...].set(values))
-    if not _has_a_place(leaf):
-        return jax.device_put(values.copy())
-    # A copy for each device, which the function may donate.
-    return jax.make_array_from_callback(leaf.shape, leaf.sharding, lambda i: values[i].copy())
-
-
-def _placed(leaf: jax.Array, array: jax.Array) -> jax.Array:
-    return jax.device_put(array, leaf.sharding) if _has_a_place(leaf) else array
-
-
-def _has_a_place(leaf: jax.Array) -> bool:
-    sharding = getattr(leaf, "sharding", None)  # which a key around NumPy data lacks
-    return sharding is not None and (len(sharding.device_set) > 1 or leaf.committed)

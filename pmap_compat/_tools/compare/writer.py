@@ -17,7 +17,8 @@ from pmap_compat._tools.compare.capture import capture, capture_arguments, is_lo
 from pmap_compat._tools.compare.comparator import epsilon
 from pmap_compat._tools.compare.file_format import Encoder
 from pmap_compat._tools.compare.model import LOST, Nodes, SampledCall
-from pmap_compat._tools.compare.rerun import CannotRerun, Rerunner, replayed
+from pmap_compat._tools.compare.pattern import replayed
+from pmap_compat._tools.compare.rerun import CannotRerun, Rerunner
 from pmap_compat._tools.compare.selection import Partners, Series, Turn
 from pmap_compat._tools.compare.task import NOTE, Task, journal_entry
 from pmap_compat._tools.files import short_path
