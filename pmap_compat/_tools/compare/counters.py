@@ -15,20 +15,20 @@ from pmap_compat._tools.compare.nodes import is_identical
 
 
 def astray(
-    recorded: Sequence[SampledCall],
+    candidates: Mapping[str, set[str]],
     partner: SampledCall,
     live: SampledCall,
     needs: Callable[[str], frozenset[str]],
 ) -> list[str]:
     """The paths, as inputs and as results, of the counters that `live` has left elsewhere than its
-    `partner` did. `needs` gives the inputs that a result is computed from."""
+    `partner` did. `candidates` come from `advancing`, and `needs` gives the inputs of a result."""
     expected, results = _discrete(partner.outputs), _discrete(live.outputs)
     differing = {p for p in expected.keys() & results if not is_identical(expected[p], results[p])}
     if not differing:
         return []
     feeders = {
         path: {result for result in equal & results.keys() if path in needs(result)}
-        for path, equal in _advancing(recorded).items()
+        for path, equal in candidates.items()
     }
     return sorted(
         found
@@ -38,7 +38,7 @@ def astray(
     )
 
 
-def _advancing(recorded: Sequence[SampledCall]) -> dict[str, set[str]]:
+def advancing(recorded: Sequence[SampledCall]) -> dict[str, set[str]]:
     """For each input that changes from call to call, the results that it always takes over.
 
     This goes by value, since a program may copy its state between calls.

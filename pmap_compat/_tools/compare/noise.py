@@ -122,7 +122,7 @@ def unmeasurable(
     unit of the largest result. That is not `typical`, so a change to most elements still fails.
     """
     nudgeable = {node.path for node in call.inputs if epsilon(node.kind)}
-    if any(needs(path) & nudgeable for path in paths):
+    if not paths or any(needs(path) & nudgeable for path in paths):
         return {}
     floats = [(x.path, x.kind, x.array) for x in call.outputs if x.array and epsilon(x.kind)]
     scale = min(1.0, max((peak(elements(array)) for *_, array in floats), default=0.0))

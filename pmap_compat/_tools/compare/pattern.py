@@ -13,9 +13,7 @@ import numpy as np
 from pmap_compat import _events
 from pmap_compat._roles import inferred
 from pmap_compat._tools.compare.capture import argument_leaves
-from pmap_compat._tools.compare.model import (
-    Nodes,
-)
+from pmap_compat._tools.compare.model import Nodes
 from pmap_compat._tools.compare.noise import Values
 from pmap_compat._tools.compare.packing import unpack
 from pmap_compat._tools.trace.reading import is_key, shape_of

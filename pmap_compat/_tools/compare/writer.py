@@ -57,6 +57,7 @@ class Writer:
         self._latest: dict[Series, tuple[SampledCall, environment.Environment]] = {}
         self._failed: set[Series] = set()  # those in which a call has differed
         self._short_path = functools.cache(lambda file: short_path(file, task.directory))
+        self._advancing = functools.cache(lambda key: counters.advancing(partners.calls[key]))
 
     def begin(
         self,
@@ -176,9 +177,8 @@ class Writer:
             series, kept = pending.turn.series, pending.kept
             if series.ordered:
                 partner = recorded[pending.partners[-1]]
-                call = replace(
-                    call, astray=counters.astray(recorded, partner, call, rerunner.needs)
-                )
+                astray = counters.astray(self._advancing(call.key), partner, call, rerunner.needs)
+                call = replace(call, astray=astray)
             checks = [
                 rerunner.check(
                     position, recorded[position], call, kept, terms, series in self._failed
